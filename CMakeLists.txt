@@ -14,22 +14,8 @@ include_directories(csrc)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_C NO_EXTRAS
-  csrc/module.cpp
-  csrc/cpu/bindings.cpp
-  csrc/cpu/depthwise.cpp
-  csrc/cpu/filters.cpp
-  csrc/cpu/image.cpp
-  csrc/cpu/isa.cpp
-  csrc/cpu/matrix.cpp
-  csrc/cpu/memory.cpp
-  csrc/cpu/planar.cpp
-  csrc/cpu/plane_stencil.cpp
-  csrc/cpu/separable.cpp
-  csrc/cpu/stencil.cpp
-  csrc/cpu/threads.cpp
-  csrc/cpu/tiling.cpp
-  csrc/cuda/launcher.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/cuda/launcher.cpp ${cpu_sources})
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 

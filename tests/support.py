@@ -34,7 +34,7 @@ def emulating(gpu=SMALL_GPU):
     emulator = Emulator(gpu)
     with (
         mock.patch.dict(os.environ, FASTDW_CUDA_EMULATE="1"),
-        mock.patch.object(cuda, "_runtime", lambda _: emulator),
+        mock.patch.object(cuda, "runtime_for", lambda _: emulator),
         fastdw.backend("cuda"),
     ):
         try:

@@ -26,13 +26,17 @@ LAYERS = [
     {"cli"},
     {"bench", "check", "info"},
     {"oracle"},
+    {"convert", "models"},
     {"nn"},
+    {"norm"},
+    {"do"},
     {"functional"},
     {"ops", "arguments"},
     {"autograd"},
     {"dispatch"},
     {"backends", "memo"},
     {"problem"},
+    {"activations"},
     {"errors", "_C", "__version__"},
 ]
 
@@ -113,7 +117,7 @@ def test_without_nvrtc_torch_answers_with_one_warning(monkeypatch, fresh_plans):
         raise BackendMissingError("NVRTC cannot be loaded")
 
     monkeypatch.setattr(compiler, "_nvrtc", missing)
-    monkeypatch.setattr(cuda, "_runtime", lambda _: Driver(0, H100, lambda _: 0))
+    monkeypatch.setattr(cuda, "runtime_for", lambda _: Driver(0, H100, lambda _: 0))
     on_gpu = PROBLEM._replace(device=torch.device("cuda", 0))
     with pytest.warns(RuntimeWarning, match="NVRTC cannot be loaded") as caught:
         plans = [dispatch.plan(on_gpu._replace(batch=batch)) for batch in (1, 2)]

@@ -125,6 +125,31 @@ FASTDW_INLINE float multiply_add_if(u32 wanted, float a, float b, float sum) {
   return sum;
 }
 
+// These two return a NaN if either argument is one.
+FASTDW_INLINE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FASTDW_INLINE float smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// These two are within two units in the last place, and flush subnormals to zero.
+FASTDW_INLINE float power_of_two(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+FASTDW_INLINE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+FASTDW_INLINE float square_root(float value) { return __fsqrt_rn(value); }
+FASTDW_INLINE float error_function(float value) { return erff(value); }
+
 FASTDW_INLINE float widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -150,7 +175,15 @@ FASTDW_INLINE u32 round_tf32(float value) {
   return bits;
 }
 
-// Matrix instructions, which a whole warp executes together.
+// Instructions that a whole warp executes together.
+
+// The value that lane `from` passes.
+FASTDW_INLINE u32 shuffle(u32 value, int from) { return __shfl_sync(~0u, value, from); }
+
+FASTDW_INLINE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+
+// Orders the warp's own accesses to shared memory.
+FASTDW_INLINE void warp_barrier() { __syncwarp(); }
 
 // Loads four matrices of 8 rows x 16 bytes. Lane l names row l % 8 of matrix l / 8, and receives
 // from each matrix word l % 4 of row l / 4.

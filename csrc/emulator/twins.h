@@ -66,6 +66,13 @@ inline float multiply_add_if(u32 wanted, float a, float b, float sum) {
   return wanted ? multiply_add(a, b, sum) : sum;
 }
 
+inline float larger(float a, float b) { return a != a || a > b ? a : b; }
+inline float smaller(float a, float b) { return a != a || a < b ? a : b; }
+inline float power_of_two(float value) { return __builtin_exp2f(value); }
+inline float reciprocal(float value) { return 1.0f / value; }
+inline float square_root(float value) { return __builtin_sqrtf(value); }
+inline float error_function(float value) { return __builtin_erff(value); }
+
 inline float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
 inline float widen(bf16 value) { return float_from_bits(u32(value.bits) << 16); }
 
@@ -83,6 +90,21 @@ u32 round_pair(float low, float high) {
 inline u32 round_tf32(float value) {
   return value != value ? 0x7fffe000u : (bits_from_float(value) + 0x1000) & 0xffffe000u;
 }
+
+inline u32 shuffle(u32 value, int from) {
+  u32 all[32];
+  emulator::exchange(&value, all, sizeof value);
+  return all[from & 31];
+}
+
+inline bool any_lane(bool condition) {
+  bool all[32], any = false;
+  emulator::exchange(&condition, all, sizeof condition);
+  for (const bool one : all) any |= one;
+  return any;
+}
+
+inline void warp_barrier() { any_lane(false); }
 
 inline Bits<16> load_matrices(Shared row) {
   const Bits<16> mine = load_bits<16>(row);

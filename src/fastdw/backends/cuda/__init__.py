@@ -24,7 +24,7 @@ def device_type() -> str:
 
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, device_type())
-    runtime = _runtime(problem.device)
+    runtime = runtime_for(problem.device)
     if not problem.pointwise:
         return Depthwise(problem, runtime)
     # Only 16-bit pixel rows are a plain matrix product; cuDNN's 1x1 kernels cover the rest.
@@ -36,16 +36,16 @@ def plan(problem: Problem, forced: bool) -> Plan:
 
 def status() -> str:
     if device_type() == "cpu":
-        return f"emulating sm_{_runtime(torch.device('cpu')).device.arch} on the CPU"
+        return f"emulating sm_{runtime_for(torch.device('cpu')).device.arch} on the CPU"
     if not torch.cuda.is_available():
         raise BackendError("torch sees no GPU")
     index = torch.cuda.current_device()
-    arch = _runtime(torch.device("cuda", index)).device.arch
+    arch = runtime_for(torch.device("cuda", index)).device.arch
     return f"{torch.cuda.get_device_name(index)} (sm_{arch}), NVRTC {compiler.version()}"
 
 
 @lru_cache(maxsize=None)  # noqa: UP033 - `cache` is a module of this package
-def _runtime(where: torch.device) -> Runtime:
+def runtime_for(where: torch.device) -> Runtime:
     if where.type == "cpu":
         return Emulator()
     if torch.version.hip:

@@ -3,10 +3,11 @@
 Every kernel's source asserts that the two agree; see `source.py`.
 """
 
-import struct
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+import ctypes
+from functools import cache, lru_cache
+from typing import Annotated, Any, NamedTuple
+
+Wide = Annotated[int, "i64"]  # A plain `int` has 32 bits.
 
 
 class Divisor(NamedTuple):
@@ -80,65 +81,60 @@ class SeparableParams(NamedTuple):
 
 
 class GeneralAxis(NamedTuple):
-    source_size: int
-    size: int
-    taps: int
-    stride: int
-    dilation: int
-    padding: int
-    spread: int
+    source_size: Wide
+    size: Wide
+    taps: Wide
+    stride: Wide
+    dilation: Wide
+    padding: Wide
+    spread: Wide
 
 
 class GeneralParams(NamedTuple):
     rows: GeneralAxis
     columns: GeneralAxis
-    images: int
-    source_channels: int
-    channels: int
-    fan_in: int
-    fan_out: int
-    first_weight: int
-    filter_stride: int
-    tap_stride: int
-    lanes: int = 0
-    parts: int = 0
+    images: Wide
+    source_channels: Wide
+    channels: Wide
+    fan_in: Wide
+    fan_out: Wide
+    first_weight: Wide
+    filter_stride: Wide
+    tap_stride: Wide
+    lanes: Wide = 0
+    parts: Wide = 0
 
 
 class FinishParams(NamedTuple):
-    filters: int
-    taps: int
-    parts: int
-    lanes: int
+    filters: Wide
+    taps: Wide
+    parts: Wide
+    lanes: Wide
 
 
-_WIDE = (GeneralParams, FinishParams)  # 64-bit fields; the rest have 32.
+_SCALARS: dict[Any, Any] = {int: ctypes.c_uint32, Wide: ctypes.c_int64, float: ctypes.c_float}
 
 
 def pack(params: tuple) -> bytes:
-    values = list(_flatten(params))
-    if isinstance(params, _WIDE):
-        return struct.pack(f"<{len(values)}q", *values)
-    return struct.pack(f"<{len(values)}I", *values)
+    return bytes(_native(type(params))(*params))
 
 
 def layout_check(kind: Any) -> str:
     """C++ that compiles only if the struct has these fields, in this order, and no others."""
-    initialiser, count = _initialiser(kind)
-    size = count * (8 if kind in _WIDE else 4)
-    return f"static_assert(sizeof({kind.__name__}{initialiser}) == {size});"
+    size = ctypes.sizeof(_native(kind))
+    return f"static_assert(sizeof({kind.__name__}{_initialiser(kind)}) == {size});"
 
 
-def _initialiser(kind: Any) -> tuple[str, int]:
-    if kind is int:
-        return "0", 1
-    fields = {name: _initialiser(field) for name, field in kind.__annotations__.items()}
-    text = ", ".join(f".{name} = {value}" for name, (value, _) in fields.items())
-    return f"{{{text}}}", sum(count for _, count in fields.values())
+@cache
+def _native(kind: Any) -> Any:
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    fields = [(name, _native(field)) for name, field in kind.__annotations__.items()]
+    return type(kind.__name__, (ctypes.Structure,), {"_fields_": fields})
 
 
-def _flatten(value: tuple | int) -> Iterator[int]:
-    if isinstance(value, tuple):
-        for field in value:
-            yield from _flatten(field)
-    else:
-        yield value
+def _initialiser(kind: Any) -> str:
+    if kind in _SCALARS:
+        return "0"
+    fields = (f".{name} = {_initialiser(field)}" for name, field in kind.__annotations__.items())
+    return f"{{{', '.join(fields)}}}"
