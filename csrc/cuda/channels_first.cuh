@@ -13,10 +13,7 @@ template <typename T>
 struct ChannelsFirst {
   // Writes the row of zeros, which leads shared memory.
   static FASTDW_INLINE void clear(int bytes) {
-#pragma unroll 1
-    for (int at = thread_index() * kLine; at < bytes; at += block_threads() * kLine) {
-      store_bits(shared_memory() + at, Bits<kLine>{});
-    }
+    fill_zeros(shared_memory(), bytes, Team{thread_index(), block_threads()});
   }
 
   // Starts copying what the tensor has of the box at `corner`.

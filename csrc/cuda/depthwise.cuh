@@ -123,4 +123,15 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
   }
 }
 
+// The arguments of `large_pass`.
+template <typename C>
+FASTDW_INLINE void tiled_pass(const DepthwiseParams& p, In<C> source, In<C> input, In<C> weight,
+                              In<C> bias, Out<C> result, float* partial) {
+  if constexpr (C::kBackward) {
+    depthwise_backward<C>(p, source, input, weight, result, partial);
+  } else {
+    depthwise_forward<C>(p, source, weight, bias, result);
+  }
+}
+
 }  // namespace fastdw

@@ -81,6 +81,14 @@ struct Team {
   int member, size;
 };
 
+// Overwrites up to 15 bytes after the run.
+FASTDW_INLINE void fill_zeros(Shared to, int bytes, Team team) {
+#pragma unroll 1
+  for (int at = team.member * kLine; at < bytes; at += team.size * kLine) {
+    store_bits(to + at, Bits<kLine>{});
+  }
+}
+
 // Copies a run in aligned 16-byte pieces, however it is aligned. `to` equals `from` modulo 16.
 // Reads from the boundary before the run, and overwrites up to 15 bytes on either side of it.
 FASTDW_INLINE void copy_run(Shared to, const char* from, int bytes, Team team) {

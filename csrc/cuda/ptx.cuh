@@ -77,6 +77,29 @@ FASTDW_INLINE void store_bits_if(u32 wanted, Shared to, Bits<kBytes> bits) {
 #undef FASTDW_STORE_IF
 #undef FASTDW_STORE
 
+// A predicated load from global memory, of data that the launch does not write. Otherwise zeros.
+template <int kBytes>
+FASTDW_INLINE Bits<kBytes> load_bits_if(u32 wanted, const void* from) {
+  Bits<kBytes> bits{};
+  u32* word = bits.word;
+#define FASTDW_LOAD(condition, operation, ...)                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " condition ", 0; @p ld.global.nc" operation "; }" \
+               : __VA_ARGS__                                                                      \
+               : "r"(wanted), "l"(__cvta_generic_to_global(from)))
+  if constexpr (kBytes == 2) {
+    FASTDW_LOAD("%1", ".u16 %0, [%2]", "+r"(word[0]));
+  } else if constexpr (kBytes == 4) {
+    FASTDW_LOAD("%1", ".u32 %0, [%2]", "+r"(word[0]));
+  } else if constexpr (kBytes == 8) {
+    FASTDW_LOAD("%2", ".v2.u32 {%0, %1}, [%3]", "+r"(word[0]), "+r"(word[1]));
+  } else {
+    FASTDW_LOAD("%4", ".v4.u32 {%0, %1, %2, %3}, [%5]", "+r"(word[0]), "+r"(word[1]), "+r"(word[2]),
+                "+r"(word[3]));
+  }
+#undef FASTDW_LOAD
+  return bits;
+}
+
 // Starts a copy of `valid` bytes from global to shared memory, filled up to kBytes with zeros.
 // With `valid` zero, `from` is not read.
 template <int kBytes>
@@ -114,6 +137,10 @@ FASTDW_INLINE T* opaque(T* global) {
 
 FASTDW_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 FASTDW_INLINE u32 bits_from_float(float value) { return __float_as_uint(value); }
+// The low, or else the high, halves of two words, in that order.
+FASTDW_INLINE u32 halves(u32 a, u32 b, bool high) {
+  return __byte_perm(a, b, high ? 0x7632 : 0x5410);
+}
 FASTDW_INLINE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 FASTDW_INLINE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
 
@@ -180,19 +207,37 @@ FASTDW_INLINE u32 round_tf32(float value) {
 // The value that lane `from` passes.
 FASTDW_INLINE u32 shuffle(u32 value, int from) { return __shfl_sync(~0u, value, from); }
 
+FASTDW_INLINE float shuffle(float value, int from) { return __shfl_sync(~0u, value, from); }
+
 FASTDW_INLINE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 
 // Orders the warp's own accesses to shared memory.
 FASTDW_INLINE void warp_barrier() { __syncwarp(); }
 
-// Loads four matrices of 8 rows x 16 bytes. Lane l names row l % 8 of matrix l / 8, and receives
-// from each matrix word l % 4 of row l / 4.
-FASTDW_INLINE Bits<16> load_matrices(Shared row) {
-  Bits<16> bits;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.word[0]), "=r"(bits.word[1]), "=r"(bits.word[2]), "=r"(bits.word[3])
-               : "r"(row)
-               : "memory");
+// Loads two or four matrices of 8 x 8 two-byte elements. Lane l names row l % 8 of matrix l / 8,
+// and receives from each matrix word l % 4 of row l / 4, or with kTransposed of column l / 4.
+template <int kCount = 4, bool kTransposed = false>
+FASTDW_INLINE Bits<4 * kCount> load_matrices(Shared row) {
+  Bits<4 * kCount> bits;
+  u32* word = bits.word;
+#define FASTDW_LOAD(order)                                                                   \
+  if constexpr (kCount == 2) {                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" order ".shared.b16 {%0, %1}, [%2];"         \
+                 : "=r"(word[0]), "=r"(word[1])                                              \
+                 : "r"(row)                                                                  \
+                 : "memory");                                                                \
+  } else {                                                                                   \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])                \
+                 : "r"(row)                                                                  \
+                 : "memory");                                                                \
+  }
+  if constexpr (kTransposed) {
+    FASTDW_LOAD(".trans")
+  } else {
+    FASTDW_LOAD("")
+  }
+#undef FASTDW_LOAD
   return bits;
 }
 
@@ -214,6 +259,22 @@ FASTDW_INLINE void multiply_matrices(float (&sum)[4], Bits<16> a, u32 b0, u32 b1
     FASTDW_MMA("m16n8k16", "bf16");
   } else {
     FASTDW_MMA("m16n8k8", "tf32");
+  }
+#undef FASTDW_MMA
+}
+
+// The same over the first 16 bytes of each row and column, for the 16-bit types.
+template <typename T>
+FASTDW_INLINE void multiply_half_matrices(float (&sum)[4], u32 a0, u32 a1, u32 b) {
+#define FASTDW_MMA(type)                                                  \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type      \
+               ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])   \
+               : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (kSame<T, f16>) {
+    FASTDW_MMA("f16");
+  } else {
+    FASTDW_MMA("bf16");
   }
 #undef FASTDW_MMA
 }

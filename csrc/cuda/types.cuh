@@ -64,12 +64,36 @@ FASTDW_INLINE constexpr T most(T a, T b) {
   return a < b ? b : a;
 }
 
+FASTDW_INLINE constexpr int ceil_divide(int a, int b) { return (a + b - 1) / b; }
+FASTDW_INLINE constexpr int floor_divide(int a, int b) { return (a < 0 ? a - b + 1 : a) / b; }
+
+// The smallest piece that covers `total` in as few pieces as one of size `limit` does.
+FASTDW_INLINE constexpr int balanced(int total, int limit) {
+  return ceil_divide(total, ceil_divide(total, limit));
+}
+
 // An unrolled loop, so that register arrays see constant indices.
 template <int kCount, typename Body>
 FASTDW_INLINE void for_each(Body body) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) body(i);
 }
+
+template <int kNumber>
+struct Constant {
+  static constexpr int kValue = kNumber;
+};
+
+// The same with each index as a type, which unrolls however long the body is.
+template <int kCount, int kFirst = 0, typename Body>
+FASTDW_INLINE void for_each_constant(Body body) {
+  if constexpr (kFirst < kCount) {
+    body(Constant<kFirst>{});
+    for_each_constant<kCount, kFirst + 1>(body);
+  }
+}
+
+FASTDW_INLINE bool is_finite(float value) { return value - value == 0.0f; }
 
 // Whether 0 <= position < size, in one comparison.
 FASTDW_INLINE bool within(int position, int size) { return u32(position) < u32(size); }

@@ -47,6 +47,11 @@ void store_bits_if(u32 wanted, Where to, Bits<kBytes> bits) {
 }
 
 template <int kBytes>
+Bits<kBytes> load_bits_if(u32 wanted, const void* from) {
+  return wanted ? load_bits<kBytes>(from) : Bits<kBytes>{};
+}
+
+template <int kBytes>
 void copy_async(Shared to, const void* from, int valid) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
   emulator::start_copy(to, from, kBytes, valid);
@@ -59,6 +64,9 @@ T opaque(T value) {
 
 inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 bits_from_float(float value) { return __builtin_bit_cast(u32, value); }
+inline u32 halves(u32 a, u32 b, bool high) {
+  return high ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+}
 inline u32 multiply_high(u32 a, u32 b) { return static_cast<unsigned long long>(a) * b >> 32; }
 inline float multiply_add(float a, float b, float sum) { return __builtin_fmaf(a, b, sum); }
 
@@ -91,8 +99,10 @@ inline u32 round_tf32(float value) {
   return value != value ? 0x7fffe000u : (bits_from_float(value) + 0x1000) & 0xffffe000u;
 }
 
-inline u32 shuffle(u32 value, int from) {
-  u32 all[32];
+template <typename T>
+T shuffle(T value, int from) {
+  static_assert(sizeof value == 4);
+  T all[32];
   emulator::exchange(&value, all, sizeof value);
   return all[from & 31];
 }
@@ -106,12 +116,19 @@ inline bool any_lane(bool condition) {
 
 inline void warp_barrier() { any_lane(false); }
 
-inline Bits<16> load_matrices(Shared row) {
-  const Bits<16> mine = load_bits<16>(row);
-  Bits<16> rows[32], bits;
-  emulator::exchange(&mine, rows, sizeof mine);
+template <int kCount = 4, bool kTransposed = false>
+Bits<4 * kCount> load_matrices(Shared row) {
   const int lane = emulator::lane();
-  for (int i = 0; i < 4; ++i) bits.word[i] = rows[i * 8 + lane / 4].word[lane % 4];
+  const Bits<16> mine = lane < 8 * kCount ? load_bits<16>(row) : Bits<16>{};
+  Bits<16> rows[32];
+  Bits<4 * kCount> bits;
+  emulator::exchange(&mine, rows, sizeof mine);
+  for (int i = 0; i < kCount; ++i) {
+    const Bits<16>* pair = rows + i * 8 + lane % 4 * 2;
+    bits.word[i] = kTransposed
+                       ? halves(pair[0].word[lane / 8], pair[1].word[lane / 8], lane / 4 % 2)
+                       : rows[i * 8 + lane / 4].word[lane % 4];
+  }
   return bits;
 }
 
@@ -136,6 +153,11 @@ void multiply_matrices(float (&sum)[4], Bits<16> a, u32 b0, u32 b1) {
       }
     }
   }
+}
+
+template <typename T>
+void multiply_half_matrices(float (&sum)[4], u32 a0, u32 a1, u32 b) {
+  multiply_matrices<T>(sum, {{a0, a1, 0, 0}}, b, 0);
 }
 
 }  // namespace fastdw

@@ -38,7 +38,7 @@ def weight_gradient(problem: Problem, device: Device) -> Launch:
     # Enough blocks to fill the device, while each thread still has several runs to add.
     parts = min(ceil_div(8 * device.processors, blocks), ceil_div(items * lanes, 8 * THREADS))
     params = params._replace(lanes=lanes, parts=parts)
-    return Launch(kernel, blocks * parts, THREADS, THREADS * (chunk + 1) * 4, params)
+    return Launch(kernel, blocks * parts, THREADS, THREADS * (chunk + 1) * 4, params, parts)
 
 
 def finish(problem: Problem, parts: int) -> Launch:

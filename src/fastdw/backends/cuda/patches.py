@@ -155,6 +155,15 @@ class Patch(NamedTuple):
         }
 
 
+def is_addressable(problem: Problem) -> bool:
+    """Whether positions, and the strides of the axes that take steps, fit in 32 bits."""
+    return all(
+        size < MAX_SIZE and (size == 1 or stride * problem.dtype.itemsize < 2**31)
+        for shape in (problem.input_shape, problem.output_shape)
+        for size, stride in zip(shape, problem.strides(shape), strict=True)
+    )
+
+
 def is_tileable(problem: Problem) -> bool:
     """Whether the filters fit in registers, and each window touches the image."""
     pixel_bytes = problem.channels * problem.dtype.itemsize
@@ -163,11 +172,7 @@ def is_tileable(problem: Problem) -> bool:
         and problem.height.span * problem.width.span <= MAX_SPAN_AREA
         and (pixel_bytes % 4 == 0 or not problem.channels_last)  # The least async copy.
         and problem.multiplier in (1, 2, 4)
-        and all(
-            size < MAX_SIZE and (size == 1 or stride * problem.dtype.itemsize < 2**31)
-            for shape in (problem.input_shape, problem.output_shape)
-            for size, stride in zip(shape, problem.strides(shape), strict=True)
-        )
+        and is_addressable(problem)
         and all(axis.padding < axis.span and axis.stride <= 4 for axis in problem.axes)
     )
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastdw.backends.cuda import fused, general, tiled
+from fastdw.backends.cuda import fused, general, planner
 from fastdw.backends.cuda.runtime import Runner, Runtime, unspilled
 from fastdw.backends.cuda.tiled import Needs
 from fastdw.backends.matmul import convolution_uses_tf32
@@ -25,19 +25,19 @@ class Depthwise(Plan):
         super().__init__(problem)
         self._runtime = runtime
         self._forward: tuple[Runner, bool] | None = None
-        self._backwards: dict[tuple[bool, bool], _Backward] = {}
-        is_tiled = any(tiled.options(problem, None, runtime.device))
-        self.name = "cuda:tiled" if is_tiled else "cuda:general"
+        self._backwards: dict[tuple[bool, ...], _Backward] = {}
+        first = next(planner.options(problem, None, runtime.device), None)
+        self.name = f"cuda:{first[1].kernel.function.removesuffix('_pass') if first else 'general'}"
 
     def prepare(self) -> None:
         self._load_forward()
-        self._load_backward((True, True))
+        self._load_backward((True, True, False))
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         output = self.new_output(input)
         run, is_tiled = self._load_forward()
         if is_tiled:
-            run((_aligned(input), _aligned(weights[0]), bias), (output,))
+            run((_aligned(input), None, _aligned(weights[0]), bias), (output, None))
         else:
             run((input, _general_weight(self.problem, weights[0]), bias), (output,))
         return output
@@ -47,18 +47,18 @@ class Depthwise(Plan):
     ) -> Gradients:
         grads = self.new_gradients(weights, needs)
         if any(needs):
-            backward = self._load_backward((needs[0], needs[1] or needs[2]))
+            backward = self._load_backward(tuple(needs))
             backward.run(grad_output, input, weights[0], grads)
         return grads
 
     def _load_forward(self) -> tuple[Runner, bool]:
         if self._forward is None:
-            launch = unspilled(partial(tiled.choose, self.problem, None), self._runtime)
+            launch = unspilled(partial(planner.choose, self.problem, None), self._runtime)
             run = self._runtime.load(launch or general.convolution(self.problem, False))
             self._forward = run, launch is not None
         return self._forward
 
-    def _load_backward(self, needs: tuple[bool, bool]) -> "_Backward":
+    def _load_backward(self, needs: tuple[bool, ...]) -> "_Backward":
         if needs not in self._backwards:
             self._backwards[needs] = _Backward(self.problem, self._runtime, Needs(*needs))
         return self._backwards[needs]
@@ -71,22 +71,22 @@ class _Backward:
         self._problem = problem
         self._one_pass = self._to_input = self._to_weight = self._finish = None
         parts = 0
-        if launch := unspilled(partial(tiled.choose, problem, needs), runtime):
-            self._one_pass, parts = runtime.load(launch), launch.params.tiling.parts
+        if launch := unspilled(partial(planner.choose, problem, needs), runtime):
+            self._one_pass, parts = runtime.load(launch), launch.parts
         else:
             if needs.input:
                 self._to_input = runtime.load(general.convolution(problem, True))
-            if needs.weight:
+            if needs.weight or needs.bias:
                 launch = general.weight_gradient(problem, runtime.device)
-                self._to_weight, parts = runtime.load(launch), launch.params.parts
-        if needs.weight:
+                self._to_weight, parts = runtime.load(launch), launch.parts
+        if needs.weight or needs.bias:
             self._finish = runtime.load(general.finish(problem, parts))
         self._sums = parts * problem.depthwise_channels * (problem.taps + 1)
 
     def run(self, grad_output: Tensor, input: Tensor, weight: Tensor, grads: Gradients) -> None:
         sums = input.new_empty(self._sums, dtype=torch.float32) if self._finish else None
         if self._one_pass:
-            reads = _aligned(grad_output), _aligned(input), _aligned(weight)
+            reads = _aligned(grad_output), _aligned(input), _aligned(weight), None
             self._one_pass(reads, (grads[0], sums))
         if self._to_input:
             self._to_input((grad_output, _general_weight(self._problem, weight), None), grads[:1])

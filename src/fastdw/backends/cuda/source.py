@@ -64,6 +64,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     params: Any  # One of structs.py.
+    parts: int = 0  # How many partial sums of each weight's gradient it leaves.
 
 
 @cache

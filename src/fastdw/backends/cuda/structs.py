@@ -80,6 +80,25 @@ class SeparableParams(NamedTuple):
     filter_bytes: int
 
 
+class Grid(NamedTuple):
+    image_stride: Wide
+    channel_stride: Wide
+    row_stride: int
+    column_stride: int
+    shape: Point
+
+
+class SlabParams(NamedTuple):
+    source: Grid
+    input: Grid
+    result: Grid
+    slices: Divisor
+    slabs_across: Divisor
+    slabs_down: Divisor
+    parts: int
+    tiles: int
+
+
 class GeneralAxis(NamedTuple):
     source_size: Wide
     size: Wide

@@ -14,20 +14,17 @@ from fastdw.backends.cuda.tiles import LINE, SECTOR, SLOTS_PER_CYCLE, Operand, O
 from fastdw.problem import Problem
 
 BLOCK_SIZES = (128, 256)
+PATCHES = 0
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
 
 
 class Needs(NamedTuple):
-    """Which gradients a backward pass computes. The bias's comes with the weight's."""
+    """Which gradients a backward pass computes."""
 
     input: bool
     weight: bool
-
-
-def choose(problem: Problem, needs: Needs | None, device: Device) -> Launch | None:
-    """The forward, or with `needs` the backward. None if these kernels cannot take it."""
-    return tiles.cheapest(options(problem, needs, device))
+    bias: bool
 
 
 def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
@@ -63,7 +60,7 @@ def _patches(problem: Problem, device: Device, backward: bool) -> list[Patch]:
         and patch.pixels * patch.owned_vec <= largest
     )
     # Channels first, bank conflicts depend on the width, so a few patches are tried in full.
-    chosen = list(islice(good, 1 if problem.height.size == 1 else 2 if channels_last else 3))
+    chosen = list(islice(good, PATCHES or (1 if problem.height.size == 1 else 2 if channels_last else 3)))
     return chosen or sorted(possible, key=shared_bytes)[:1]
 
 
@@ -96,7 +93,7 @@ def _option(
     source_shape, owned_shape = shapes[::-1] if needs else shapes
     source = Operand(problem, tile, source_shape, patch.source_vec, patch.rows, patch.columns)
     owned = Operand(problem, tile, owned_shape, patch.owned_vec, patch.rows.own, patch.columns.own)
-    reads_input, writes = (needs.weight, needs.input) if needs else (False, True)
+    reads_input, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
 
     # Shared memory: zeros, two stages, and the results. Filters and partial sums borrow it.
     filter_bytes = (
@@ -119,15 +116,11 @@ def _option(
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": owned.layout}
+    config |= {"kBackward": needs is not None}
     if needs:
-        config |= {"kNeedsInput": needs.input, "kNeedsWeight": needs.weight}
+        config |= {"kNeedsInput": needs.input, "kNeedsWeight": reads_input, "kNeedsBias": needs.bias}
     kernel = Kernel(
-        "depthwise.cuh",
-        "depthwise_backward" if needs else "depthwise_forward",
-        DepthwiseParams,
-        5 if needs else 4,
-        tuple(config.items()),
-        registers,
+        "depthwise.cuh", "tiled_pass", DepthwiseParams, 6, tuple(config.items()), registers
     )
     params = DepthwiseParams(
         tile.tiling(parts),
@@ -137,4 +130,4 @@ def _option(
         zero_bytes,
         stage_bytes,
     )
-    return cost, Launch(kernel, tile.slices * parts, tile.threads, shared_bytes, params)
+    return cost, Launch(kernel, tile.slices * parts, tile.threads, shared_bytes, params, parts)

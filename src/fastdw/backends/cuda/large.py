@@ -1,0 +1,222 @@
+"""Plans the large-filter kernels of csrc/cuda/large.cuh. slabs.cuh defines the terms."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from fastdw.backends.cuda import tiles
+from fastdw.backends.cuda.device import REGISTER_CAPS, WARP, Device, balanced, ceil_div, round_up
+from fastdw.backends.cuda.patches import is_addressable, owned_size
+from fastdw.backends.cuda.source import TYPE_NAMES, Config, Kernel, Launch
+from fastdw.backends.cuda.structs import Grid, Point, SlabParams, divisor
+from fastdw.backends.cuda.tiled import Needs
+from fastdw.backends.cuda.tiles import LINE, Option
+from fastdw.problem import Axis, Problem
+
+MAX_SPAN = 160
+MAX_PRODUCTS = 3600  # Unrolled instructions of one pass over a tile.
+MAX_WHOLE = 96  # Longer axes are never compiled in.
+
+
+class Extent(NamedTuple):
+    """One axis of a slab, and of the source box around it."""
+
+    owned: int
+    before: int
+    source: int
+    padding: int  # Before the source's first element.
+    count: int  # Of slabs along the axis.
+
+
+class Slabs(NamedTuple):
+    """The shape of a tile."""
+
+    rows: Extent
+    columns: Extent
+    strip_rows: int
+    slabs: int
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.rows.owned, self.strip_rows)
+
+
+def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
+    if problem.multiplier == 1 and is_addressable(problem) and all(map(_fits, problem.axes)):
+        for shape, channels in product(_shapes(problem, needs is not None), _channels(problem)):
+            if option := _option(problem, needs, device, shape, channels):
+                yield option
+
+
+def _fits(axis: Axis) -> bool:
+    return axis.stride == 1 and axis.padding < axis.span <= MAX_SPAN
+
+
+def _channels(problem: Problem) -> tuple[int, ...]:
+    if not problem.channels_last:
+        return (4,)
+    return (4, 8, 16) if problem.dtype.itemsize == 2 else (4, 8)
+
+
+def _extent(axis: Axis, backward: bool, limit: int, unit: int, piece: int) -> Extent:
+    """Slabs of at most `limit`. Their sizes come in `unit`s, and their halos start on a `piece`."""
+    size, source = owned_size(axis, backward), axis.out if backward else axis.size
+    padding = axis.span - 1 - axis.padding if backward else axis.padding
+    if size <= limit and source <= MAX_WHOLE:
+        return Extent(round_up(size, unit), 0, round_up(source, unit), padding, 1)
+    owned = round_up(balanced(size, limit), unit) if size < 4 * limit else limit
+    before = round_up(padding, piece)
+    length = round_up(before + owned + axis.span - 1 - padding, unit)
+    return Extent(owned, before, length, padding, ceil_div(size, owned))
+
+
+def _shapes(problem: Problem, backward: bool) -> list[Slabs]:
+    size = problem.dtype.itemsize
+    lanes, unit = (16 if size == 2 else WARP), LINE // size
+    source_width = problem.width.out if backward else problem.width.size
+    piece = 1 if problem.channels_last else math.gcd(source_width, unit)
+    found = set()
+    for width, height in product((16, 32, 48, 64, 128), (1, 2, 3, 4, 7)):
+        columns = _extent(problem.width, backward, width, unit, piece)
+        rows = _extent(problem.height, backward, lanes * height, 1, 1)
+        strip_rows = balanced(rows.owned, height)
+        strips = ceil_div(rows.owned, strip_rows)
+        if rows.count > 1:
+            rows = _extent(problem.height, backward, strips * strip_rows, strip_rows, 1)
+        found.add(Slabs(rows, columns, strip_rows, lanes // strips))
+    return sorted(found)
+
+
+def _box(
+    problem: Problem, shape: Slabs, offset: int, tensor: Point, channels: int, halo: bool
+) -> tuple[str, int]:
+    """`Box` in slabs.cuh, and its bytes."""
+    size, rows, columns = problem.dtype.itemsize, shape.rows, shape.columns
+    top, left = (rows.before, columns.before) if halo else (0, 0)
+    height, width = (rows.source, columns.source) if halo else (rows.owned, columns.owned)
+    pitch = width * size
+    strip_pitch = shape.strip_rows * pitch | LINE
+    slab_pitch = ceil_div(height, shape.strip_rows) * strip_pitch
+    slab_pitch += (shape.strips * strip_pitch - slab_pitch) % 128 * (shape.slabs > 1)
+    if problem.channels_last:
+        piece = math.gcd(tensor.channel * size, channels * size, LINE)
+    else:
+        piece = math.gcd(tensor.column * size, LINE)
+    fields = (offset, top, left, height, width, pitch, shape.strip_rows, strip_pitch, slab_pitch)
+    return f"Box<{', '.join(map(str, fields))}, {piece}>", shape.slabs * slab_pitch
+
+
+def _grid(problem: Problem, shape: Point) -> Grid:
+    strides = (stride * problem.dtype.itemsize for stride in problem.strides(shape))
+    image, channel, row, column = strides
+    return Grid(image, channel, row % 2**31, column, shape)
+
+
+def _products(problem: Problem, shape: Slabs) -> tuple[float, int]:
+    """The matrix instructions, or multiply-adds, of one pass over a tile, and those in its code."""
+    axis, rows, columns = problem.width, shape.rows, shape.columns
+    lead = columns.before - columns.padding
+    reach = (shape.strips - 1) * shape.strip_rows
+    met = sum(
+        -reach <= r + tap * problem.height.dilation + rows.before - rows.padding < rows.source
+        for r, tap in product(range(shape.strip_rows), range(problem.height.taps))
+    )
+    if problem.dtype.itemsize == 4:
+        row = sum(
+            max(0, min(columns.owned, columns.source - shift) - max(0, -shift))
+            for shift in range(lead, lead + axis.span, axis.dilation)
+        )
+        return met * row, shape.strip_rows * row
+    blocks = (
+        min(columns.source, x + lead + axis.span + 14) // 8 - max(0, x + lead) // 8
+        for x in range(0, columns.owned, 8)
+    )
+    row = sum(ceil_div(max(count, 0), 2) for count in blocks)
+    return met * row, met * row
+
+
+def _registers(problem: Problem, shape: Slabs, needs_weight: bool) -> int:
+    """An estimate; `runtime.unspilled` has the last word."""
+    rows, columns = shape.strip_rows, shape.columns
+    if problem.dtype.itemsize == 4:
+        return rows * columns.owned + problem.width.taps + 48
+    bands = ceil_div(problem.width.span + 14, 8)
+    ring = min(rows, problem.height.taps)
+    convolve = rows * columns.owned // 2 + (ring + 1) * bands
+    correlate = rows * columns.owned // 4 + (ring + 1) * round_up(bands, 2) * 2
+    return max(convolve, needs_weight * correlate) + columns.source // 2 + 40
+
+
+def _option(
+    problem: Problem, needs: Needs | None, device: Device, shape: Slabs, channels: int
+) -> Option | None:
+    size, threads = problem.dtype.itemsize, channels * WARP
+    rows, columns = shape.rows, shape.columns
+    tensors = tiles.input_shape(problem), tiles.output_shape(problem)
+    source, owned = tensors[::-1] if needs else tensors
+    writes, correlates, sums = needs or (True, False, False)
+
+    # A region: zeros, the filter between margins, its gradient, and the boxes.
+    zero_bytes = max(columns.source, columns.owned) * size
+    filter_offset = zero_bytes + 2 * LINE
+    totals_offset = filter_offset + round_up(problem.taps * size, LINE) + 3 * LINE
+    offset = totals_offset + correlates * round_up(problem.taps * 4, LINE)
+    source_box, source_bytes = _box(problem, shape, offset, source, channels, True)
+    owned_offset = offset + correlates * source_bytes
+    owned_box, owned_bytes = _box(problem, shape, owned_offset, owned, channels, False)
+    region_bytes = max(offset + source_bytes, owned_offset + owned_bytes)
+    shared_bytes = channels * region_bytes + 64
+
+    products, unrolled = _products(problem, shape)
+    registers = device.register_cap(_registers(problem, shape, correlates))
+    resident = registers and device.resident_blocks(threads, registers, shared_bytes)
+    slabs = problem.batch * rows.count * columns.count
+    grids = _grid(problem, source), _grid(problem, owned)
+    reach = max(rows.source * g.row_stride + columns.source * g.column_stride for g in grids)
+    if not resident or unrolled > MAX_PRODUCTS or slabs >= 2**30 or reach >= 2**31:
+        return None
+    # Registers that would go unused let the compiler load further ahead.
+    registers = max(
+        cap
+        for cap in REGISTER_CAPS
+        if device.resident_blocks(threads, cap, shared_bytes) == resident
+    )
+
+    tile_count, slices = ceil_div(slabs, shape.slabs), ceil_div(problem.channels, channels)
+    moved = shape.slabs * size * (
+        rows.source * columns.source + (writes + correlates) * rows.owned * columns.owned
+    )
+    cycles = channels * (moved / 20 + (writes + correlates) * products * (1 if size == 2 else 0.3))
+    parts, cost = tiles.schedule(device, resident, threads, slices, tile_count, cycles)
+
+    config: Config = {
+        "T": TYPE_NAMES[problem.dtype],
+        "Engine": "Banded<Config>" if size == 2 else "Streamed<Config>",
+        "Source": source_box,
+        "Owned": owned_box,
+        "kChannelsLast": problem.channels_last,
+        "kChannels": channels,
+        "kSlabs": shape.slabs,
+        "kStrips": shape.strips,
+        "kStripRows": shape.strip_rows,
+        "kWholePlanes": rows.count == columns.count == 1,
+        "kTapsDown": problem.height.taps,
+        "kTapsAcross": problem.width.taps,
+        "kDilationDown": problem.height.dilation,
+        "kDilationAcross": problem.width.dilation,
+        "kPadTop": rows.padding,
+        "kPadLeft": columns.padding,
+        "kBackward": needs is not None,
+        "kNeedsResult": writes,
+        "kNeedsWeight": correlates,
+        "kNeedsBias": sums,
+        "kZeroBytes": zero_bytes,
+        "kFilterOffset": filter_offset,
+        "kTotalsOffset": totals_offset,
+        "kRegionBytes": region_bytes,
+    }
+    kernel = Kernel("large.cuh", "large_pass", SlabParams, 6, tuple(config.items()), registers)
+    divisors = map(divisor, (slices, columns.count, rows.count))
+    params = SlabParams._make((*grids, grids[1], *divisors, parts, tile_count))
+    return cost, Launch(kernel, slices * parts, threads, shared_bytes, params, parts)
