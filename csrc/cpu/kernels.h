@@ -17,6 +17,10 @@ constexpr int kLineBytes = 64;
 constexpr int kLineFloats = kLineBytes / sizeof(float);
 constexpr int kPrefetchBytes = 4 * kLineBytes;
 
+// CODES in activations.py.
+enum class Activation { kIdentity, kRelu, kRelu6, kSilu, kHardswish, kGelu };
+constexpr int kActivations = 6;
+
 struct Range {
   Index begin, end;
 };
