@@ -1,21 +1,24 @@
 """The derivatives, shared by eager calls and by the registered operators."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from fastdw import dispatch
+from fastdw import activations, dispatch, schema
 from fastdw.backends import reference
+from fastdw.backends.composed import composed
 from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused
-from fastdw.problem import Problem, Window, describe
+from fastdw.problem import PLAIN, Options, Problem, Window
 
 _OPS: Any = torch.ops.fastdw
 _subclass_like = torch._C._dispatch_isTensorSubclassLike
+_EAGER = nullcontext()
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONLY_INPUT, _ONLY_WEIGHT = (True, False, False), (False, True, False)
 
@@ -34,18 +37,38 @@ def is_plain(tensor: Tensor) -> bool:
 class Operators:
     """Runs both passes through `torch.ops.fastdw`, where modes and tracers see them."""
 
-    def __init__(self, window: Window) -> None:
-        self.window = window
+    def __init__(self, window: Window, options: Options = PLAIN) -> None:
+        self.window, self.options = window, options
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        op = _OPS.depthwise_conv if len(weights) == 1 else _OPS.separable_conv
-        return op.default(input, *weights, bias, *self.window)
+        name, main, tail = schema.arguments(weights, self.options)
+        return getattr(_OPS, name).default(input, *main, bias, *self.window, *tail.values())
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        name, main, tail = schema.arguments(weights, self.options)
+        return getattr(_OPS, f"{name}_keeping").default(
+            input, *main, bias, *self.window, *tail.values()
+        )
 
     def backward(
-        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+        kept: Tensor | None = None,
     ) -> Gradients:
-        op = _OPS.depthwise_conv_backward if len(weights) == 1 else _OPS.separable_conv_backward
-        return op.default(grad_output, input, *weights, needs, *self.window)
+        options = self.options.without("residual", *["activation"] * (kept is None))
+        name, main, tail = schema.arguments(weights, options)
+        arguments = (input, *main, needs, *self.window, *tail.values())
+        if options == PLAIN:
+            return getattr(_OPS, f"{name}_backward").default(grad_output, *arguments)
+        needed = iter(
+            getattr(_OPS, f"{name}_fused_backward").default(grad_output, kept, *arguments)
+        )
+        return tuple(next(needed) if need else None for need in needs)
 
 
 class FastdwConvolution(Function):
@@ -71,19 +94,72 @@ class FastdwConvolution(Function):
         if torch._C._is_any_autocast_enabled():
             with torch._C._DisableAutocast():
                 return FastdwConvolution.backward(ctx, grad_output)
-        runner = ctx.runner
         input, *weights = ctx.saved_tensors
-        tensors = (grad_output, input, *weights)
+        runner = _for_backward(ctx.runner, (grad_output, input, *weights))
         _, needs_input, needs_bias, *needs_weights = ctx.needs_input_grad
-        if isinstance(runner, dispatch.Call) and (
-            torch.is_grad_enabled()
-            or not (runner.is_routine(*tensors) or all(map(is_plain, tensors)))
-        ):
-            runner = Operators(runner.problem.window)
         grad_input, *grads, grad_bias = runner.backward(
             grad_output, input, weights, (needs_input, *needs_weights, needs_bias)
         )
         return (None, grad_input, grad_bias, *grads)
+
+
+class FastdwFusedConvolution(Function):
+    """Also saves what a final activation's gradient is taken at, but never the residual.
+
+    Where that is the activation's input it is a second output, so that it has derivatives too.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        runner: dispatch.Call | Operators,
+        input: Tensor,
+        bias: Tensor | None,
+        *weights: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.runner, options = runner, runner.options
+        ctx.set_materialize_grads(False)
+        with _EAGER if isinstance(runner, dispatch.Call) else torch._C._AutoDispatchBelowAutograd():
+            if options.keeps_preactivation:
+                results: tuple[Tensor, ...] = runner.forward_keeping(input, weights, bias)
+            else:
+                results = (runner.forward(input, weights, bias),)
+        kept = results[-1] if options.activation else None
+        ctx.save_for_backward(kept, input, *weights[: len(weights) - options.residual])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_kept: Tensor | None = None) -> Gradients:
+        if torch._C._is_any_autocast_enabled():
+            with torch._C._DisableAutocast():
+                return FastdwFusedConvolution.backward(ctx, grad, grad_kept)
+        options = ctx.runner.options
+        kept, input, *weights = ctx.saved_tensors
+        _, needs_input, needs_bias, *needs_weights = ctx.needs_input_grad
+        needs_residual = options.residual and needs_weights.pop()
+        if grad is None:
+            grad, kept = grad_kept, None
+        elif kept is not None and (needs_residual or grad_kept is not None):
+            grad, kept = activations.gradient(options.activation, kept, grad), None
+            grad = grad if grad_kept is None else grad + grad_kept
+        needs = (needs_input, *needs_weights, needs_bias)
+        grads: Gradients = (None,) * len(needs)
+        if grad is not None and any(needs):
+            runner = _for_backward(ctx.runner, (grad, input, *weights))
+            grads = runner.backward(grad, input, weights, needs, kept)
+        grad_residual = [grad if needs_residual else None] * options.residual
+        return (None, grads[0], grads[-1], *grads[1:-1], *grad_residual)
+
+
+def _for_backward(
+    runner: dispatch.Call | Operators, tensors: Sequence[Tensor]
+) -> dispatch.Call | Operators:
+    """An eager call's backward pass goes through the operators if anything is watching it."""
+    if isinstance(runner, dispatch.Call) and (
+        torch.is_grad_enabled() or not (runner.is_routine(*tensors) or all(map(is_plain, tensors)))
+    ):
+        return Operators(runner.problem.window, runner.options)
+    return runner
 
 
 class FastdwDepthwiseGradients(Function):
@@ -127,27 +203,27 @@ class FastdwDepthwiseGradients(Function):
         return None, None, sum(terms[1:], terms[0]) if terms else None, to_input, to_weight
 
 
-def differentiable_gradients(
-    grad_output: Tensor,
-    input: Tensor,
-    weights: Sequence[Tensor],
-    needs: Sequence[bool],
-    window: Window,
-) -> Gradients:
-    """The backward pass, recorded so that it can itself be differentiated."""
-    if len(weights) == 1:
-        return FastdwDepthwiseGradients.apply(
-            Operators(window), needs, grad_output, input, weights[0]
-        )
-    problem = describe(input, weights, None, window)
+def differentiable_plan(problem: Problem) -> Plan:
+    """Its backward pass is recorded, so that it can itself be differentiated."""
+    depthwise = composed(problem.depthwise, _RecordedDepthwise)
+    if not problem.pointwise:
+        return depthwise
     pointwise = Matmul(problem) if dispatch.forced_backend() else reference.pointwise(problem)
-    steps = Unfused(problem, _DepthwiseOperators(problem.depthwise), pointwise)
-    return steps.backward(grad_output, input, weights, needs)
+    return Unfused(problem, depthwise, pointwise)
 
 
-class _DepthwiseOperators(Operators, Plan):
+class _RecordedDepthwise(Plan):
     name = "operators"
+    differentiable = True
 
     def __init__(self, problem: Problem) -> None:
-        Plan.__init__(self, problem)
-        Operators.__init__(self, problem.window)
+        super().__init__(problem)
+        self._operators = Operators(problem.window)
+
+    def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return self._operators.forward(input, weights, bias)
+
+    def backward(
+        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+    ) -> Gradients:
+        return FastdwDepthwiseGradients.apply(self._operators, needs, grad_output, input, *weights)

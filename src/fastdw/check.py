@@ -17,10 +17,10 @@ from fastdw.bench.samples import (
     random_sample,
 )
 from fastdw.errors import BackendError
-from fastdw.problem import Problem
+from fastdw.problem import Options, Problem
 
-# The arguments of `make_problem`: shape, kernel, stride, padding, dilation, multiplier, pointwise.
-# Small enough for the CUDA emulator.
+# The arguments of `make_problem`: shape, kernel, stride, padding, dilation, multiplier, pointwise
+# and options. Small enough for the CUDA emulator.
 GEOMETRIES: dict[str, tuple[Any, ...]] = {
     "3x3": ((2, 32, 16, 24), 3, 1, 1),
     "3x3 stride 2": ((2, 24, 14, 14), 3, 2, 1),
@@ -41,6 +41,11 @@ GEOMETRIES: dict[str, tuple[Any, ...]] = {
     "separable, stride 2, ragged": ((2, 22, 13, 11), 5, 2, 2, 1, 1, 37),
     "separable, wide": ((1, 264, 6, 7), 3, 1, 1, 1, 1, 296),
     "separable, 1-D, multiplier": ((2, 6, 45), 3, 1, 1, 1, 2, 10),
+    "3x3 with activations": ((2, 32, 16, 24), 3, 1, 1, 1, 1, 0, Options("relu", activation="silu")),
+    "separable, every option": (
+        *((2, 32, 12, 14), 3, 1, 1, 1, 1, 24),
+        Options("gelu", True, "hardswish", True, "relu6"),
+    ),
 }
 
 

@@ -14,7 +14,7 @@ from fastdw.backends import cpu, cuda, reference
 from fastdw.backends.plan import Gradients, Plan, laid_out, unaliased
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.memo import Memo, guard
-from fastdw.problem import Problem, Window, check_tensor, describe, given_tensors, weight_names
+from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe
 
 BACKENDS = {"cuda": cuda, "cpu": cpu, "torch": reference}
 CACHE_ENTRIES = 4096
@@ -59,12 +59,15 @@ class Call:
     """A validated call. It puts tensors into the form that plans expect, and results back."""
 
     def __init__(self, problem: Problem, tensors: Sequence[Tensor]) -> None:
-        self.problem = problem
+        self.problem, self.options = problem, problem.options
+        self.is_fused = problem.options != PLAIN
         self.requires_grad = any(tensor.requires_grad for tensor in tensors)
         self._input_strides = problem.strides(problem.input_shape)
         self._output_strides = problem.strides(problem.output_shape)
+        residual = len(problem.weight_names) if problem.options.residual else None
         self._is_dense = tensors[0].stride() == self._input_strides and all(
-            tensor.is_contiguous() for tensor in tensors[1:]
+            tensor.stride() == self._output_strides if i == residual else tensor.is_contiguous()
+            for i, tensor in enumerate(tensors[1:], 1)
         )
         # Whether a backward pass's tensors are like those of one that needed no copies.
         self.is_routine: Callable[..., bool] = lambda *_: False
@@ -79,9 +82,7 @@ class Call:
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         """Takes tensors like those that this call was made for."""
         if not self._is_dense:
-            input = laid_out(input, self._input_strides)
-            weights = [weight.contiguous() for weight in weights]
-            bias = None if bias is None else bias.contiguous()
+            input, weights, bias = self._for_forward(input, weights, bias)
         plan = self.plan()
         output = plan.forward(input, weights, bias)
         if plan.allocates_output:
@@ -89,23 +90,53 @@ class Call:
         output = laid_out(output, self._output_strides)
         return output if plan.differentiable and torch.is_grad_enabled() else unaliased(output)
 
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if not self._is_dense:
+            input, weights, bias = self._for_forward(input, weights, bias)
+        output, kept = self.plan().forward_keeping(input, weights, bias)
+        strides = self._output_strides
+        return unaliased(laid_out(output, strides)), unaliased(laid_out(kept, strides))
+
     def backward(
-        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+        kept: Tensor | None = None,
     ) -> Gradients:
+        """With `kept`, it starts after the final activation, and otherwise before it."""
         tensors = (grad_output, input, *weights)
         dense = tensors if self.is_routine(*tensors) else self._for_backward(tensors)
-        grad_input, *grads, grad_bias = self.plan().backward(dense[0], dense[1], dense[2:], needs)
+        if kept is None:
+            results = self.plan().backward(dense[0], dense[1], dense[2:], needs)
+        else:
+            check_tensor("kept", kept, grad_output.shape, self.problem)
+            kept = laid_out(kept, self._output_strides)
+            results = self.plan().backward_activated(dense[0], kept, dense[1], dense[2:], needs)
+        grad_input, *grads, grad_bias = results
         return (
             None if grad_input is None else laid_out(grad_input, self._input_strides),
             *map(_like_parameter, grads, weights),
             grad_bias,
         )
 
+    def _for_forward(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Sequence[Tensor], Tensor | None]:
+        count = len(weights) - self.options.residual
+        dense = [weight.contiguous() for weight in weights[:count]]
+        dense += [laid_out(residual, self._output_strides) for residual in weights[count:]]
+        bias = None if bias is None else bias.contiguous()
+        return laid_out(input, self._input_strides), dense, bias
+
     def _for_backward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # Saved tensors can change under autograd's feet, through hooks or `parameter.data = ...`.
         problem = self.problem
         shapes = (problem.output_shape, problem.input_shape, *problem.parameter_shapes)
-        names = ("grad_output", "input", *weight_names(len(shapes) - 2))
+        names = ("grad_output", "input", *problem.weight_names)[: len(shapes)]
         for name, tensor, shape in zip(names, tensors, shapes, strict=True):
             check_tensor(name, tensor, shape, problem)
         dense = (
@@ -118,13 +149,26 @@ class Call:
         return dense
 
 
-def call(input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window) -> Call:
+def call(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    window: Window,
+    options: Options = PLAIN,
+) -> Call:
     """Validates the arguments, once for each distinct signature. `window` holds tuples."""
-    tensors = given_tensors(input, weights, bias)
-    key = window, len(weights)
+    tensors = signature(input, weights, bias)
+    key = window, len(weights), options
     return calls.get(key, tensors) or calls.put(
-        key, tensors, Call(describe(input, weights, bias, window), tensors)
+        key, tensors, Call(describe(input, weights, bias, window, options), tensors)
     )
+
+
+def signature(input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Sequence[Tensor]:
+    """The tensors by which `calls` knows a call."""
+    if weights[-1] is input:  # A residual. Guards refuse to see one object twice.
+        weights = (*weights[:-1], input.detach())
+    return (input, *weights) if bias is None else (input, *weights, bias)
 
 
 class _EmptyBatch(Plan):
@@ -132,6 +176,11 @@ class _EmptyBatch(Plan):
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         return self.new_output(input)
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.new_output(input), self.new_output(input)
 
     def backward(
         self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from fastdw import arguments, ops
+from fastdw import arguments, ops, schema
 from fastdw.arguments import Padding, Size
 from fastdw.errors import ArgumentError
-from fastdw.problem import named_tensors, spatial_dims
+from fastdw.problem import PLAIN, Options, check_activations, named_tensors, spatial_dims
 
 
 def depthwise_conv(
@@ -21,6 +21,9 @@ def depthwise_conv(
     stride: Size = 1,
     padding: Padding = 0,
     dilation: Size = 1,
+    *,
+    input_activation: str | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     """Convolves each channel with its own filters, in 1-D or 2-D.
 
@@ -32,8 +35,13 @@ def depthwise_conv(
         padding: An int, one int or one (before, after) pair for each axis, "same", "valid"
             or, in 1-D, "causal".
         dilation: An int, or one for each axis.
+        input_activation: "relu", "relu6", "silu", "hardswish" or "gelu", applied to the input.
+        activation: One of the same, applied to the output.
     """
-    return _call(depthwise_conv, _ours, input, (weight,), bias, stride, padding, dilation)
+    if input_activation is None and activation is None:
+        return _call(depthwise_conv, _ours, input, (weight,), bias, stride, padding, dilation)
+    given = {"input_activation": input_activation, "activation": activation}
+    return _call_fused(depthwise_conv, input, (weight,), bias, (stride, padding, dilation), given)
 
 
 def separable_conv(
@@ -44,14 +52,35 @@ def separable_conv(
     stride: Size = 1,
     padding: Padding = 0,
     dilation: Size = 1,
+    *,
+    input_activation: str | None = None,
+    depthwise_bias: Tensor | None = None,
+    depthwise_activation: str | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     """`depthwise_conv` and then a 1x1 convolution, without keeping what lies between them.
 
     `pointwise_weight` is (O, C x multiplier, 1) or (O, C x multiplier, 1, 1), and `bias` is (O,).
-    The other arguments belong to the depthwise step.
+    The stride, padding and dilation belong to the depthwise step. With every option, it gives
+
+        middle = depthwise_activation(depthwise(input_activation(input)) + depthwise_bias)
+        activation(pointwise(middle) + bias + residual)
     """
     weights = depthwise_weight, pointwise_weight
-    return _call(separable_conv, _ours, input, weights, bias, stride, padding, dilation)
+    if (
+        input_activation is depthwise_bias is depthwise_activation is None
+        and residual is activation is None
+    ):
+        return _call(separable_conv, _ours, input, weights, bias, stride, padding, dilation)
+    given = {
+        "input_activation": input_activation,
+        "depthwise_bias": depthwise_bias,
+        "depthwise_activation": depthwise_activation,
+        "residual": residual,
+        "activation": activation,
+    }
+    return _call_fused(separable_conv, input, weights, bias, (stride, padding, dilation), given)
 
 
 def conv1d(
@@ -99,6 +128,26 @@ def _call(
     return first_time(key, input, weights, bias, *options)
 
 
+def _call_fused(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    weights: tuple[Tensor, ...],
+    bias: Tensor | None,
+    geometry: tuple[Size, Padding, Size],
+    given: dict[str, Any],
+) -> Tensor:
+    tensors, options = schema.gather(weights, given)
+    key = (function, geometry, *map(type, geometry), options)
+    output = ops.repeat(input, tensors, bias, key)
+    if output is not None:
+        return output
+    if any(isinstance(value, Proxy) for value in (input, *tensors, bias)):
+        positional = (input, *weights, bias, *geometry)
+        return handle_torch_function(function, (input, *tensors, bias), *positional, **given)
+    check_activations(options)
+    return _ours(key, input, tensors, bias, *geometry, options)
+
+
 def _ours(
     key: Hashable,
     input: Tensor,
@@ -107,15 +156,18 @@ def _ours(
     stride: Size,
     padding: Padding,
     dilation: Size,
+    options: Options = PLAIN,
 ) -> Tensor:
-    for name, value in named_tensors(input, weights, bias):
+    for name, value in named_tensors(input, weights, bias, options):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}, but must be a Tensor")
-    dims = spatial_dims(weights)
+    dims = spatial_dims(weights, options)
     window = arguments.window(weights[0], stride, padding, dilation)
     if input.dim() == dims + 1:
-        return ops.convolve(input.unsqueeze(0), weights, bias, window).squeeze(0)
-    return ops.convolve(input, weights, bias, window, key)
+        if options.residual:
+            weights = (*weights[:-1], weights[-1].unsqueeze(0))
+        return ops.convolve(input.unsqueeze(0), weights, bias, window, None, options).squeeze(0)
+    return ops.convolve(input, weights, bias, window, key, options)
 
 
 def _drop_in(

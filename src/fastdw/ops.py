@@ -4,52 +4,58 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.flop_counter import register_flop_formula
 
-from fastdw import dispatch
+from fastdw import dispatch, schema
 from fastdw.autograd import (
     FastdwConvolution,
+    FastdwFusedConvolution,
     Operators,
-    differentiable_gradients,
+    differentiable_plan,
     is_plain,
 )
 from fastdw.backends import reference
-from fastdw.backends.plan import Gradients, unaliased
-from fastdw.problem import Problem, Window, check_tensor, describe, given_tensors
+from fastdw.backends.plan import Gradients, Plan, unaliased
+from fastdw.errors import ArgumentError
+from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe
 
-# Skips what some versions of `Function.apply` do first for `torch.func`.
-_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, FastdwConvolution)
+# Skip what some versions of `Function.apply` do first for `torch.func`.
+_apply, _apply_fused = (
+    vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    for function in (FastdwConvolution, FastdwFusedConvolution)
+)
 _autocasting = torch._C._is_any_autocast_enabled
 _under_dynamo = torch.compiler.is_dynamo_compiling
-_library = torch.library.Library("fastdw", "DEF")
-_WINDOW = "int[] stride=[1], int[] padding=[0], int[] dilation=[1], int[] padding_end=[]"
+
+Weights = Sequence[Tensor]
 
 
 def convolve(
     input: Tensor,
-    weights: Sequence[Tensor],
+    weights: Weights,
     bias: Tensor | None,
     window: Window,
     key: Hashable = None,
+    options: Options = PLAIN,
 ) -> Tensor:
     """The operators' forward. An ordinary eager call skips the dispatcher, which costs more
     than many layers take on a GPU, and is remembered under `key` for `repeat`.
     """
     if torch.compiler.is_compiling() or not _is_eager(input, weights, bias):
         if torch.onnx.is_in_onnx_export():
-            return _through_torch(input, weights, bias, window)
-        return Operators(window).forward(input, weights, bias)
+            return _through_torch(input, weights, bias, window, options)
+        return Operators(window, options).forward(input, weights, bias)
     if _autocasting():
         input, weights, bias = _autocast(input, weights, bias)
-    call = dispatch.call(input, weights, bias, window)
+    call = dispatch.call(input, weights, bias, window, options)
     if key is not None:
         with suppress(TypeError):  # A list among the arguments.
-            dispatch.calls.put(key, given_tensors(input, weights, bias), call)
+            dispatch.calls.put(key, dispatch.signature(input, weights, bias), call)
     return _run(call, input, weights, bias)
 
 
@@ -57,23 +63,23 @@ def repeat(input: Any, weights: Sequence[Any], bias: Any, key: Hashable) -> Tens
     """Runs a call that is like one that `convolve` has run, without checking it all again."""
     if _under_dynamo() or type(input) is not Tensor or forward_ad._current_level >= 0:
         return None
-    tensors = given_tensors(input, weights, bias)
     try:
+        tensors = dispatch.signature(input, weights, bias)
         if _autocasting():
             if not dispatch.calls.may_hold(key, tensors):
                 return None  # The casts would be made again.
             input, weights, bias = _autocast(input, weights, bias)
-            tensors = given_tensors(input, weights, bias)
+            tensors = dispatch.signature(input, weights, bias)
         call = dispatch.calls.get(key, tensors)
     except (AttributeError, TypeError, RuntimeError):  # Left for the checks to explain.
         return None
     return None if call is None else _run(call, input, weights, bias)
 
 
-def _run(
-    call: dispatch.Call, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-) -> Tensor:
+def _run(call: dispatch.Call, input: Tensor, weights: Weights, bias: Tensor | None) -> Tensor:
     if call.requires_grad and torch.is_grad_enabled() and not call.plan().differentiable:
+        if call.is_fused:
+            return _apply_fused(call, input, bias, *weights)[0]
         return _apply(call, input, bias, *weights)
     return call.forward(input, weights, bias)
 
@@ -121,159 +127,203 @@ def _autocast(
 
 
 def _forward(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
-    return unaliased(dispatch.call(input, weights, bias, window).forward(input, weights, bias))
+    call = dispatch.call(input, weights, bias, window, options)
+    return unaliased(call.forward(input, weights, bias))
 
 
 def _forward_fake(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
-    problem = describe(input, weights, bias, window)
+    problem = describe(input, weights, bias, window, options)
     return input.new_empty_strided(problem.output_shape, problem.strides(problem.output_shape))
 
 
 def _forward_autograd(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
-    key = "operator", window, len(weights)
+    key = "operator", window, len(weights), options
     if (output := repeat(input, weights, bias, key)) is not None:
         return output
     if _is_eager(input, weights, bias) and not torch.compiler.is_compiling():
-        return convolve(input, weights, bias, window, key)
+        return convolve(input, weights, bias, window, key, options)
     if torch.onnx.is_in_onnx_export() or input.is_complex() or _has_tangent(input, bias, *weights):
-        return _through_torch(input, weights, bias, window)
-    if _records(input, bias, *weights):
-        return FastdwConvolution.apply(Operators(window), input, bias, *weights)
-    with torch._C._AutoDispatchBelowAutograd():
-        return Operators(window).forward(input, weights, bias)
+        return _through_torch(input, weights, bias, window, options)
+    operators = Operators(window, options)
+    if not _records(input, bias, *weights):
+        with torch._C._AutoDispatchBelowAutograd():
+            return operators.forward(input, weights, bias)
+    if options == PLAIN:
+        return FastdwConvolution.apply(operators, input, bias, *weights)
+    return FastdwFusedConvolution.apply(operators, input, bias, *weights)[0]
 
 
 def _forward_autocast(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
     arguments = _autocast(input, weights, bias)
     with torch._C._DisableAutocast():
-        return Operators(window).forward(*arguments)
+        return Operators(window, options).forward(*arguments)
 
 
 def _through_torch(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
     """Torch's convolution, for `torch.func`, forward-mode AD, complex numbers and ONNX."""
     input, weights, bias = _autocast(input, weights, bias)
-    return reference.plan(describe(input, weights, bias, window)).forward(input, weights, bias)
+    problem = describe(input, weights, bias, window, options)
+    return reference.plan(problem).forward(input, weights, bias)
 
 
 def _forward_flops(
-    input: Sequence[int], weights: Sequence[Sequence[int]], bias: Any, window: Window, out: Any
+    input: Any, weights: Sequence[Any], bias: Any, window: Window, options: Options, out: Any
 ) -> int:
-    return 2 * out[0] * math.prod(out[2:]) * sum(map(math.prod, weights))
+    """As in torch, only convolutions and matrix products count."""
+    return sum(_step_flops(weights, options, out if isinstance(out, torch.Size) else out[0]))
+
+
+def _step_flops(weights: Sequence[Any], options: Options, out: Any) -> list[int]:
+    steps = weights[: len(weights) - len(options.extras)]
+    return [2 * out[0] * math.prod(out[2:]) * math.prod(weight) for weight in steps]
+
+
+# The kernels of the operators that also return the final activation's input.
+
+
+def _keeping(
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
+) -> tuple[Tensor, Tensor]:
+    call = dispatch.call(input, weights, bias, window, _must_keep(options))
+    return call.forward_keeping(input, weights, bias)
+
+
+def _keeping_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    _must_keep(arguments[-1])
+    return _forward_fake(*arguments), _forward_fake(*arguments)
+
+
+def _keeping_autograd(
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
+) -> tuple[Tensor, Tensor]:
+    if _has_tangent(input, bias, *weights):
+        return _keeping_through_torch(input, weights, bias, window, options)
+    operators = Operators(window, _must_keep(options))
+    if _records(input, bias, *weights):
+        return FastdwFusedConvolution.apply(operators, input, bias, *weights)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operators.forward_keeping(input, weights, bias)
+
+
+def _keeping_through_torch(
+    input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
+) -> tuple[Tensor, Tensor]:
+    problem = describe(input, weights, bias, window, _must_keep(options))
+    return reference.plan(problem).forward_keeping(input, weights, bias)
+
+
+def _must_keep(options: Options) -> Options:
+    if not options.keeps_preactivation:
+        raise ArgumentError(f"activation is {options.activation!r}, which needs no input kept")
+    return options
 
 
 # The backward operators' kernels.
 
 
-def _backward(
-    grad: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool], window: Window
-) -> Gradients:
-    grads = dispatch.call(input, weights, None, window).backward(grad, input, weights, needs)
-    return tuple(None if tensor is None else unaliased(tensor) for tensor in grads)
+class _Backward(NamedTuple):
+    grad: Tensor
+    kept: Tensor | None
+    input: Tensor
+    weights: Weights
+    needs: Sequence[bool]
+    window: Window
+    options: Options
+
+    def run(self) -> Gradients:
+        self._check_options()
+        call = dispatch.call(self.input, self.weights, None, self.window, self.options)
+        grads = call.backward(self.grad, self.input, self.weights, self.needs, self.kept)
+        return tuple(None if tensor is None else unaliased(tensor) for tensor in grads)
+
+    def fake(self) -> Gradients:
+        problem, input = self._problem(), self.input
+        grads = (
+            input.new_empty_strided(input.shape, problem.strides(input.shape)),
+            *map(torch.empty_like, self.weights),
+            input.new_empty(problem.out_channels),
+        )
+        return tuple(grad if need else None for grad, need in zip(grads, self.needs, strict=True))
+
+    def autograd(self) -> Gradients:
+        tensors = (self.grad, self.kept, self.input, *self.weights)
+        if _has_tangent(*tensors):
+            return self.through_torch()
+        if _records(*tensors):
+            return self._on(differentiable_plan(self._problem()))
+        self._check_options()
+        with torch._C._AutoDispatchBelowAutograd():
+            operators = Operators(self.window, self.options)
+            return operators.backward(self.grad, self.input, self.weights, self.needs, self.kept)
+
+    def through_torch(self) -> Gradients:
+        return self._on(reference.plan(self._problem()))
+
+    def flops(self) -> int:
+        """Counts what torch's convolutions would, so the recomputed intermediate is left out."""
+        first, *second = _step_flops(self.weights, self.options, self.grad)
+        needs = self.needs
+        passes = needs[0] or needs[1] or any(needs[3:-1])
+        return (needs[0] + needs[1]) * first + (passes + needs[2]) * sum(second)
+
+    def _on(self, plan: Plan) -> Gradients:
+        if self.kept is None:
+            return plan.backward(self.grad, self.input, self.weights, self.needs)
+        return plan.backward_activated(self.grad, self.kept, self.input, self.weights, self.needs)
+
+    def _problem(self) -> Problem:
+        self._check_options()
+        problem = describe(self.input, self.weights, None, self.window, self.options)
+        check_tensor("grad_output", self.grad, problem.output_shape, problem)
+        if self.kept is not None:
+            check_tensor("kept", self.kept, problem.output_shape, problem)
+        return problem
+
+    def _check_options(self) -> None:
+        if self.options.residual or (self.kept is None) != (self.options.activation is None):
+            raise ArgumentError("a backward pass takes no residual, and `kept` with an activation")
+        if len(self.needs) != len(self.weights) + 2:
+            raise ArgumentError(
+                f"output_mask has {len(self.needs)} entries, but needs {len(self.weights) + 2}: "
+                "for the input, each weight and the bias"
+            )
 
 
-def _backward_fake(
-    grad: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool], window: Window
-) -> Gradients:
-    problem = _backward_problem(grad, input, weights, window)
-    grads = (
-        input.new_empty_strided(input.shape, problem.strides(input.shape)),
-        *map(torch.empty_like, weights),
-        input.new_empty(problem.out_channels),
-    )
-    return tuple(tensor if needed else None for tensor, needed in zip(grads, needs, strict=True))
+def _plain_backward(method: Callable[[_Backward], Any], grad: Tensor, *rest: Any) -> Any:
+    return method(_Backward(grad, None, *rest[:5]))
 
 
-def _backward_autograd(
-    grad: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool], window: Window
-) -> Gradients:
-    if _has_tangent(grad, input, *weights):
-        return _backward_through_torch(grad, input, weights, needs, window)
-    if _records(grad, input, *weights):
-        return differentiable_gradients(grad, input, weights, needs, window)
-    with torch._C._AutoDispatchBelowAutograd():
-        return Operators(window).backward(grad, input, weights, needs)
+def _fused_backward(method: Callable[[_Backward], Any], *arguments: Any) -> Any:
+    """The operator returns only the gradients that are needed."""
+    backward = _Backward(*arguments[:7])
+    result = method(backward)
+    return result if method is _Backward.flops else [*compress(result, backward.needs)]
 
 
-def _backward_through_torch(
-    grad: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool], window: Window
-) -> Gradients:
-    problem = _backward_problem(grad, input, weights, window)
-    return reference.plan(problem).backward(grad, input, weights, needs)
+_BACKWARD_KERNELS: dict[str, Callable[[_Backward], Any]] = {
+    "CompositeExplicitAutograd": _Backward.run,
+    "Autograd": _Backward.autograd,
+    "FuncTorchDynamicLayerFrontMode": _Backward.through_torch,
+    "Batched": _Backward.through_torch,
+    "fake": _Backward.fake,
+    "flops": _Backward.flops,
+}
 
-
-def _backward_flops(
-    grad: Sequence[int],
-    input: Sequence[int],
-    weights: Sequence[Sequence[int]],
-    needs: Sequence[bool],
-    window: Window,
-    out: Any,
-) -> int:
-    """Counts what torch's convolutions would, so the recomputed intermediate is left out."""
-    return sum(
-        (any(needs[: step + 1]) + needs[step + 1])
-        * _forward_flops(input, [weight], None, window, grad)
-        for step, weight in enumerate(weights)
-    )
-
-
-def _backward_problem(
-    grad: Tensor, input: Tensor, weights: Sequence[Tensor], window: Window
-) -> Problem:
-    problem = describe(input, weights, None, window)
-    check_tensor("grad_output", grad, problem.output_shape, problem)
-    return problem
-
-
-def _define(
-    name: str,
-    leading: Sequence[str],
-    weights: Sequence[str],
-    trailing: str,
-    returns: str,
-    kernels: dict[str, Callable[..., Any]],
-) -> None:
-    """Defines an operator whose kernels take its weights as one list and its window as one."""
-    tensors = ", ".join(f"Tensor {argument}" for argument in (*leading, *weights))
-    _library.define(
-        f"{name}({tensors}, {trailing}, {_WINDOW}) -> {returns}",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
-    )
-    start, end = len(leading), len(leading) + len(weights)
-
-    def adapt(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # The dispatcher leaves out trailing arguments that have their default value.
-        option = args[end] if len(args) > end else None
-        window = Window(*map(tuple, args[end + 1 :]))
-        return kernel(*args[:start], args[start:end], option, window, *kwargs.values())
-
-    for key, kernel in kernels.items():
-        if key == "fake":
-            torch.library.register_fake(f"fastdw::{name}", partial(adapt, kernel), lib=_library)
-        elif key == "flops":
-            register_flop_formula(getattr(torch.ops.fastdw, name))(partial(adapt, kernel))
-        else:
-            _library.impl(name, partial(adapt, kernel), key)
-
-
-for _name, _weights in (
-    ("depthwise_conv", ["weight"]),
-    ("separable_conv", ["depthwise_weight", "pointwise_weight"]),
-):
-    _define(
+for _name, _weights in schema.WEIGHTS.items():
+    schema.define_convolution(
         _name,
-        ["input"],
-        _weights,
+        "",
+        ["Tensor input"],
         "Tensor? bias=None",
         "Tensor",
         {
@@ -286,18 +336,34 @@ for _name, _weights in (
             "flops": _forward_flops,
         },
     )
-    _define(
-        f"{_name}_backward",
-        ["grad_output", "input"],
-        _weights,
+    schema.define_convolution(
+        _name,
+        "_keeping",
+        ["Tensor input"],
+        "Tensor? bias=None",
+        "(Tensor, Tensor)",
+        {
+            "CompositeExplicitAutograd": _keeping,
+            "Autograd": _keeping_autograd,
+            "FuncTorchDynamicLayerFrontMode": _keeping_through_torch,
+            "fake": _keeping_fake,
+            "flops": _forward_flops,
+        },
+    )
+    schema.define_convolution(
+        _name,
+        "_backward",
+        ["Tensor grad_output", "Tensor input"],
         f"bool[{len(_weights) + 2}] output_mask",
         f"({', '.join(['Tensor'] * (len(_weights) + 2))})",
-        {
-            "CompositeExplicitAutograd": _backward,
-            "Autograd": _backward_autograd,
-            "FuncTorchDynamicLayerFrontMode": _backward_through_torch,
-            "Batched": _backward_through_torch,
-            "fake": _backward_fake,
-            "flops": _backward_flops,
-        },
+        {key: partial(_plain_backward, method) for key, method in _BACKWARD_KERNELS.items()},
+        has_options=False,
+    )
+    schema.define_convolution(
+        _name,
+        "_fused_backward",
+        ["Tensor grad_output", "Tensor? kept", "Tensor input"],
+        "bool[] output_mask",
+        "Tensor[]",
+        {key: partial(_fused_backward, method) for key, method in _BACKWARD_KERNELS.items()},
     )

@@ -1,22 +1,20 @@
 """The float64 oracle, and the error that a kernel is allowed against it."""
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from fastdw import bounds
 from fastdw.backends import reference
-from fastdw.problem import Problem, weight_names
-
-# Errors of fp32 sums grow like a random walk; this many steps' worth covers the tails.
-SUM_SLACK = 4
-TF32_ROUNDING = 2.0**-11
+from fastdw.bounds import TF32_ROUNDING, Bounded
+from fastdw.problem import PLAIN, Problem
 
 
 def result_names(problem: Problem) -> tuple[str, ...]:
-    weights = weight_names(len(problem.parameter_shapes))
-    return ("output", *(f"grad_{name}" for name in ("input", *weights, "bias")))
+    return ("output", *(f"grad_{name}" for name in ("input", *problem.weight_names, "bias")))
 
 
 def exact(
@@ -27,6 +25,8 @@ def exact(
     bias: Tensor | None,
 ) -> list[Tensor]:
     """The output and every gradient in float64, in the order of `result_names`."""
+    if problem.options != PLAIN:
+        return [each.value for each in _fused(problem, grad_output, input, weights, bias, False)]
     grad_output, input, *weights = (_wide(t) for t in (grad_output, input, *weights))
     plan = reference.plan(problem)
     with torch.autocast(input.device.type, enabled=False):
@@ -49,8 +49,41 @@ def error_ratios(
 
     An element may be off by one rounding to its dtype, plus fp32 summation error in proportion to
     the same convolution of absolute values. A separable result may also be off by one rounding of
-    the intermediate, or with `tf32` of both operands of the pointwise step.
+    the intermediate, or with `tf32` of both operands of the pointwise step. With options, each
+    step may make those errors, and they are carried through the steps after it.
     """
+    bound = _plain if problem.options == PLAIN else _fused
+    allowed = bound(problem, grad_output, input, weights, bias, tf32)
+    ratios = {}
+    for name, result, (truth, error) in zip(result_names(problem), results, allowed, strict=True):
+        if result is not None:
+            ratio = (_wide(result) - truth).abs() / error.clamp(min=sys.float_info.min)
+            ratios[name] = float(ratio.nan_to_num(nan=math.inf).max()) if ratio.numel() else 0.0
+    return ratios
+
+
+def _fused(
+    problem: Problem,
+    grad_output: Tensor,
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    tf32: bool,
+) -> list[Bounded]:
+    grad_output, input, *weights = (_wide(t) for t in (grad_output, input, *weights))
+    with torch.autocast(input.device.type, enabled=False):
+        wide_bias = None if bias is None else _wide(bias)
+        return bounds.fused(problem, grad_output, input, weights, wide_bias, tf32)
+
+
+def _plain(
+    problem: Problem,
+    grad_output: Tensor,
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    tf32: bool,
+) -> Iterator[Bounded]:
     expected = exact(problem, grad_output, input, weights, bias)
     magnitudes = exact(
         problem,
@@ -61,18 +94,9 @@ def error_ratios(
     )
     info = torch.finfo(problem.dtype)
     middle = (2 * TF32_ROUNDING if tf32 else info.eps / 2) if problem.pointwise else 0.0
-    ratios = {}
-    for name, result, truth, magnitude, terms in zip(
-        result_names(problem), results, expected, magnitudes, _terms(problem), strict=True
-    ):
-        if result is None:
-            continue
-        summation = SUM_SLACK * torch.finfo(torch.float32).eps * math.sqrt(terms)
-        before_rounding = (summation + middle) * magnitude
-        rounding = info.eps / 2 * (truth.abs() + before_rounding + 2 * info.smallest_normal)
-        ratio = (_wide(result) - truth).abs() / (before_rounding + rounding)
-        ratios[name] = float(ratio.nan_to_num(nan=math.inf).max()) if ratio.numel() else 0.0
-    return ratios
+    for truth, magnitude, terms in zip(expected, magnitudes, _terms(problem), strict=True):
+        error = (bounds.summation(terms) + middle) * magnitude
+        yield Bounded(truth, error).rounded(problem.dtype)
 
 
 def _terms(problem: Problem) -> list[int]:

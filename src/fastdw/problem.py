@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdw import activations
 from fastdw.errors import ArgumentError
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,6 +22,35 @@ class Window(NamedTuple):
     padding: Sequence[int] = (0,)
     dilation: Sequence[int] = (1,)
     padding_end: Sequence[int] = ()  # After the last element; empty means the same as `padding`.
+
+
+class Options(NamedTuple):
+    """What is fused around the convolutions, in the order in which it is applied.
+
+    Wherever a call's `weights` are a list, it holds the depthwise weight, any pointwise weight,
+    and then the tensors that `extras` names. A backward pass leaves out the residual.
+    """
+
+    input_activation: str | None = None
+    depthwise_bias: bool = False  # This and the next two need a pointwise step.
+    depthwise_activation: str | None = None
+    residual: bool = False
+    activation: str | None = None
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("depthwise_bias",) * self.depthwise_bias + ("residual",) * self.residual
+
+    @property
+    def keeps_preactivation(self) -> bool:
+        """Whether the backward pass needs the final activation's input, and not its output."""
+        return self.activation is not None and self.activation not in activations.CLAMPS
+
+    def without(self, *names: str) -> "Options":
+        return self._replace(**{name: self._field_defaults[name] for name in names})
+
+
+PLAIN = Options()
 
 
 class Axis(NamedTuple):
@@ -55,6 +85,7 @@ class Problem(NamedTuple):
     height: Axis
     width: Axis
     pointwise: int = 0  # Output channels of the pointwise step; zero without one.
+    options: Options = PLAIN
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -74,8 +105,18 @@ class Problem(NamedTuple):
 
     @property
     def depthwise(self) -> "Problem":
-        """The depthwise step alone."""
-        return self._replace(pointwise=0)
+        """The depthwise step alone. Its bias and activation are those between the two steps."""
+        if not self.pointwise:
+            return self
+        options = Options(
+            self.options.input_activation, activation=self.options.depthwise_activation
+        )
+        return self._replace(pointwise=0, options=options)
+
+    @property
+    def plain(self) -> "Problem":
+        """The convolutions alone."""
+        return self._replace(options=PLAIN)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -87,10 +128,16 @@ class Problem(NamedTuple):
 
     @property
     def parameter_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """The depthwise weight, then the pointwise weight if there is one."""
+        """Of the `weights` of a backward pass."""
         depthwise = (self.depthwise_channels, 1, *(axis.taps for axis in self.axes))
         pointwise = (self.pointwise, self.depthwise_channels, *[1] * self.dims)
-        return (depthwise, pointwise) if self.pointwise else (depthwise,)
+        extras = [(self.depthwise_channels,)] * self.options.depthwise_bias
+        return (depthwise, pointwise, *extras) if self.pointwise else (depthwise, *extras)
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        """Of the `weights` of a forward pass."""
+        return weight_names(len(self.parameter_shapes) + self.options.residual, self.options)
 
     @property
     def window(self) -> Window:
@@ -137,25 +184,27 @@ def per_axis(name: str, values: Sequence[int], dims: int, least: int) -> Sequenc
     return values if len(values) == dims else [values[0]] * dims
 
 
-def weight_names(count: int) -> tuple[str, ...]:
-    return ("weight",) if count == 1 else ("depthwise_weight", "pointwise_weight")
-
-
-def given_tensors(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-) -> tuple[Tensor, ...]:
-    return (input, *weights) if bias is None else (input, *weights, bias)
+def weight_names(count: int, options: Options = PLAIN) -> tuple[str, ...]:
+    extras = options.extras
+    if count - len(extras) == 1:
+        return ("weight", *extras)
+    return ("depthwise_weight", "pointwise_weight", *extras)
 
 
 def named_tensors(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, options: Options = PLAIN
 ) -> list[tuple[str, Tensor]]:
-    named = [("input", input), *zip(weight_names(len(weights)), weights, strict=True)]
+    named = [("input", input), *zip(weight_names(len(weights), options), weights, strict=True)]
     return named if bias is None else [*named, ("bias", bias)]
 
 
-def spatial_dims(weights: Sequence[Tensor]) -> int:
-    name, weight = weight_names(len(weights))[0], weights[0]
+def check_activations(options: Options) -> None:
+    for name in ("input_activation", "depthwise_activation", "activation"):
+        activations.checked(name, getattr(options, name))
+
+
+def spatial_dims(weights: Sequence[Tensor], options: Options = PLAIN) -> int:
+    name, weight = weight_names(len(weights), options)[0], weights[0]
     if weight.dim() not in (3, 4):
         raise ArgumentError(
             f"{name} has shape {tuple(weight.shape)}, but must be (channels x multiplier, 1, k) "
@@ -165,12 +214,19 @@ def spatial_dims(weights: Sequence[Tensor]) -> int:
 
 
 def describe(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, window: Window
+    input: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    window: Window,
+    options: Options = PLAIN,
 ) -> Problem:
-    """Validates a call. `weights` holds the depthwise weight, then any pointwise weight."""
-    for name, tensor in named_tensors(input, weights, bias):
+    """Validates a call. `Options` says what `weights` holds."""
+    check_activations(options)
+    tensors = dict(named_tensors(input, weights, bias, options))
+    for name, tensor in tensors.items():
         _check_like_input(name, tensor, input.dtype, input.device)
-    dims, name = spatial_dims(weights), weight_names(len(weights))[0]
+    dims, name = spatial_dims(weights, options), weight_names(len(weights), options)[0]
+    weights = weights[: len(weights) - len(options.extras)]
     if input.dim() != dims + 2:
         raise ArgumentError(
             f"input has shape {tuple(input.shape)}, but a {dims}-D {name} needs "
@@ -188,15 +244,20 @@ def describe(
         multiplier,
         height=axes[0] if dims == 2 else Axis(1),
         width=axes[-1],
+        options=options,
     )
     if len(weights) == 2:
         _check_pointwise(weights[1], problem)
         problem = problem._replace(pointwise=weights[1].shape[0])
-    if bias is not None and (bias.dim() != 1 or bias.shape[0] != problem.out_channels):
-        raise ArgumentError(
-            f"bias has shape {tuple(bias.shape)}, but must be ({problem.out_channels},): "
-            "one entry for each output channel"
-        )
+    for name, shape, reason in (
+        ("bias", (problem.out_channels,), "one entry for each output channel"),
+        ("depthwise_bias", (problem.depthwise_channels,), "one entry for each depthwise filter"),
+        ("residual", problem.output_shape, "the shape of the output"),
+    ):
+        if name in tensors and tuple(tensors[name].shape) != shape:
+            raise ArgumentError(
+                f"{name} has shape {tuple(tensors[name].shape)}, but must be {shape}: {reason}"
+            )
     return problem
 
 

@@ -10,7 +10,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from fastdw.backends.composed import composed
+from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Gradients, Plan, addresses, require_kernel_support
+from fastdw.backends.unfused import Unfused
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.problem import Problem
 
@@ -63,7 +66,9 @@ def plan(problem: Problem, forced: bool) -> Plan:
     _native()
     if not forced and (reason := _why_torch_wins(problem)):
         raise BackendError(f"torch is faster {reason}")
-    return Native(problem)
+    if problem.options.depthwise_bias or problem.options.depthwise_activation:
+        return Unfused(problem, composed(problem.depthwise, Native), Matmul(problem))
+    return composed(problem, Native)
 
 
 def status() -> str:

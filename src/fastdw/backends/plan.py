@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastdw import activations
 from fastdw.errors import BackendError
 from fastdw.problem import KERNEL_DTYPES, Problem
 
@@ -15,9 +16,10 @@ Gradients = tuple[Tensor | None, ...]
 class Plan(ABC):
     """How one problem runs.
 
-    The caller has validated the arguments. `input` and `grad_output` are dense in the problem's
-    layout, the parameters are contiguous, and the batch is not empty. Addresses are aligned to
-    one element only. `weights` holds the depthwise weight, then any pointwise weight.
+    The caller has validated the arguments. Images are dense in the problem's layout, the
+    parameters are contiguous, and the batch is not empty. Addresses are aligned to one element
+    only. `Options` says what `weights` holds. A plan applies all of its problem's options;
+    `composed` makes one that does from plans that know only some.
     """
 
     name: str  # The backend and its kernel, such as "cuda:tiled".
@@ -40,7 +42,30 @@ class Plan(ABC):
     def backward(
         self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
     ) -> Gradients:
-        """The gradients of the input, of each weight and of the bias; None where not needed."""
+        """The gradients of the input, of each weight and of the bias; None where not needed.
+
+        `grad_output` has already passed back through any final activation.
+        """
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the final activation's input, where `options.keeps_preactivation`."""
+        raise NotImplementedError(f"{self.name} does not fuse a final activation")
+
+    def backward_activated(
+        self,
+        grad_output: Tensor,
+        kept: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        """`backward` from after the final activation, whose gradient is taken at `kept`."""
+        activation = self.problem.options.activation
+        assert activation is not None
+        grad = activations.gradient(activation, kept, grad_output)
+        return self.backward(grad, input, weights, needs)
 
     def new_output(self, like: Tensor) -> Tensor:
         return like.new_empty_strided(*self._output)

@@ -1,10 +1,12 @@
 """The `torch` backend: torch's own convolutions, which take every dtype and device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fastdw.backends.composed import composed
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused, pointwise_step
 from fastdw.problem import Problem
@@ -78,7 +80,7 @@ def pointwise(problem: Problem) -> Plan:
 
 
 def plan(problem: Problem, forced: bool = False) -> Plan:
-    depthwise = Convolution(problem.depthwise, groups=problem.channels)
+    depthwise = composed(problem.depthwise, partial(Convolution, groups=problem.channels))
     return Unfused(problem, depthwise, pointwise(problem)) if problem.pointwise else depthwise
 
 

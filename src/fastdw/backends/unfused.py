@@ -1,11 +1,15 @@
 """A separable convolution as two plans, one after the other."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
+from fastdw.backends.composed import composed
 from fastdw.backends.plan import Gradients, Plan, laid_out
-from fastdw.problem import Axis, Problem
+from fastdw.problem import Axis, Options, Problem
+
+Item = TypeVar("Item")
 
 
 def pointwise_step(problem: Problem) -> Problem:
@@ -15,18 +19,23 @@ def pointwise_step(problem: Problem) -> Problem:
         multiplier=1,
         height=Axis(problem.height.out),
         width=Axis(problem.width.out),
+        options=Options(residual=problem.options.residual, activation=problem.options.activation),
     )
 
 
 class Unfused(Plan):
-    """The backward computes the intermediate again, so that no pass has to keep it."""
+    """The backward computes the intermediate again, so that no pass has to keep it.
+
+    `depthwise` is a plan for `problem.depthwise`, options included. `pointwise` is a bare product.
+    """
 
     allocates_output = False
 
     def __init__(self, problem: Problem, depthwise: Plan, pointwise: Plan) -> None:
         super().__init__(problem)
-        self.depthwise, self.pointwise = depthwise, pointwise
-        self.name = f"{depthwise.name}+{pointwise.name}"
+        self.depthwise = depthwise
+        self.pointwise = composed(pointwise_step(problem), lambda _: pointwise)
+        self.name = f"{depthwise.name}+{self.pointwise.name}"
         self.differentiable = depthwise.differentiable and pointwise.differentiable
         self._middle_strides = problem.strides(problem.depthwise.output_shape)
 
@@ -34,28 +43,56 @@ class Unfused(Plan):
         self.depthwise.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        middle = self.depthwise.forward(input, weights[:1], None)
-        return self.pointwise.forward(middle, weights[1:], bias)
+        first, middle_bias, second = self._steps(weights)
+        return self.pointwise.forward(
+            self.depthwise.forward(input, first, middle_bias), second, bias
+        )
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        first, middle_bias, second = self._steps(weights)
+        middle = self.depthwise.forward(input, first, middle_bias)
+        return self.pointwise.forward_keeping(middle, second, bias)
 
     def backward(
         self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
     ) -> Gradients:
-        if needs[2]:
-            middle = self.depthwise.forward(input, weights[:1], None)
+        options = self.depthwise.problem.options
+        first, middle_bias, second = self._steps(weights)
+        needs_first, needs_bias, (needs_second,) = self._steps(needs[1:-1])
+        needs_depthwise = (needs[0], *needs_first, bool(needs_bias))
+        passes = any(needs_depthwise)
+        kept = None
+        if passes and options.keeps_preactivation:
+            middle, kept = self.depthwise.forward_keeping(input, first, middle_bias)
+        elif passes and options.activation:
+            middle = kept = self.depthwise.forward(input, first, middle_bias)
+        elif needs_second:
+            middle = self.depthwise.forward(input, first, middle_bias)
         else:  # Only its shape and layout are read.
             middle = input.new_empty_strided(
                 self.depthwise.problem.output_shape, self._middle_strides
             )
-        grad_middle, *pointwise_grads = self.pointwise.backward(
-            grad_output, middle, weights[1:], (needs[0] or needs[1], needs[2], needs[3])
+        grad_middle, grad_second, grad_bias = self.pointwise.backward(
+            grad_output, middle, second, (passes, needs_second, needs[-1])
         )
         del middle
-        if grad_middle is None:
-            return (None, None, *pointwise_grads)
-        depthwise_grads = self.depthwise.backward(
-            laid_out(grad_middle, self._middle_strides),
-            input,
-            weights[:1],
-            (needs[0], needs[1], False),
-        )
-        return (*depthwise_grads[:2], *pointwise_grads)
+        grads: Gradients = (None,) * len(needs_depthwise)
+        if grad_middle is not None:
+            grad_middle = laid_out(grad_middle, self._middle_strides)
+            if kept is None:
+                grads = self.depthwise.backward(grad_middle, input, first, needs_depthwise)
+            else:
+                grads = self.depthwise.backward_activated(
+                    grad_middle, kept, input, first, needs_depthwise
+                )
+        grad_middle_bias = () if middle_bias is None else grads[-1:]
+        return (*grads[:2], grad_second, *grad_middle_bias, grad_bias)
+
+    def _steps(self, items: Sequence[Item]) -> tuple[Sequence[Item], Item | None, Sequence[Item]]:
+        """Sorts the weights into the first step's, its bias, and the second step's."""
+        if len(items) == 2:
+            return items[:1], None, items[1:]
+        has_bias = self.problem.options.depthwise_bias
+        return items[:1], items[2] if has_bias else None, (items[1], *items[2 + has_bias :])

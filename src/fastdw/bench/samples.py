@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fastdw import arguments, dispatch, functional
+from fastdw import arguments, dispatch, functional, schema
 from fastdw.arguments import Padding, Size
-from fastdw.problem import Problem, describe, per_axis
+from fastdw.problem import PLAIN, Options, Problem, describe, per_axis
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 LAYOUTS = ("contiguous", "channels_last")
@@ -20,7 +20,10 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class Sample(NamedTuple):
-    """The tensors of one call, in the order that the oracle takes them."""
+    """The tensors of one call, in the order that the oracle takes them.
+
+    `weights` also holds the tensors of any options, a residual included.
+    """
 
     grad_output: Tensor
     input: Tensor
@@ -40,6 +43,7 @@ def make_problem(
     dilation: Size = 1,
     multiplier: int = 1,
     pointwise: int = 0,
+    options: Options = PLAIN,
     *,
     dtype: torch.dtype = torch.float32,
     channels_last: bool = False,
@@ -55,6 +59,7 @@ def make_problem(
         dtype=dtype,
         channels_last=channels_last,
         pointwise=pointwise,
+        options=options,
     )
 
 
@@ -69,9 +74,11 @@ def random_sample(problem: Problem, bias: bool = True, seed: int = 0) -> Sample:
 
     # `Module.to(memory_format=...)` changes the weights of 2-D layers only.
     weights = [
-        normal(shape, problem.dims == 2, math.prod(shape[1:]) ** -0.5)
+        normal(shape, len(shape) == 4, math.prod(shape[1:]) ** -0.5)
         for shape in problem.parameter_shapes
     ]
+    if problem.options.residual:
+        weights.append(normal(problem.output_shape, True))
     return Sample(
         normal(problem.output_shape, True),
         normal(problem.input_shape, True).detach().requires_grad_(),
@@ -82,13 +89,16 @@ def random_sample(problem: Problem, bias: bool = True, seed: int = 0) -> Sample:
 
 def public_function(problem: Problem, sample: Sample) -> Forward:
     """`fastdw.depthwise_conv` or `fastdw.separable_conv` with every argument but the input."""
-    function = functional.separable_conv if problem.pointwise else functional.depthwise_conv
+    name, weights, options = schema.arguments(sample.weights, problem.options)
     stride, before, dilation, after = problem.window
     padding = before if before == after else tuple(zip(before, after, strict=True))
-    return bind(function, *sample.weights, sample.bias, stride, padding, dilation)
+    function = getattr(functional, name)
+    return bind(function, *weights, sample.bias, stride, padding, dilation, **options)
 
 
-def bind(function: Callable[..., Tensor], *trailing: object) -> Forward:
+def bind(function: Callable[..., Tensor], *trailing: object, **options: object) -> Forward:
+    if options:
+        return lambda input: function(input, *trailing, **options)
     return lambda input: function(input, *trailing)
 
 

@@ -1,11 +1,12 @@
 """The `cuda` backend: the kernels of csrc/cuda, specialised at first use."""
 
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
 from fastdw.backends import reference
+from fastdw.backends.composed import composed
 from fastdw.backends.cuda import compiler, device
 from fastdw.backends.cuda.driver import Driver
 from fastdw.backends.cuda.emulator import Emulator
@@ -13,6 +14,7 @@ from fastdw.backends.cuda.plans import Depthwise, Separable
 from fastdw.backends.cuda.runtime import Runtime
 from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Plan, require_kernel_support
+from fastdw.backends.unfused import Unfused
 from fastdw.errors import BackendError
 from fastdw.problem import Problem
 
@@ -25,13 +27,15 @@ def device_type() -> str:
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, device_type())
     runtime = runtime_for(problem.device)
+    depthwise = partial(Depthwise, runtime=runtime)
     if not problem.pointwise:
-        return Depthwise(problem, runtime)
+        return composed(problem, depthwise)
     # Only 16-bit pixel rows are a plain matrix product; cuDNN's 1x1 kernels cover the rest.
     plain = problem.channels_last and problem.dtype != torch.float32
-    return Separable(
-        problem, runtime, Matmul(problem) if forced or plain else reference.pointwise(problem)
-    )
+    pointwise = Matmul(problem) if forced or plain else reference.pointwise(problem)
+    if problem.options.depthwise_bias or problem.options.depthwise_activation:
+        return Unfused(problem, composed(problem.depthwise, depthwise), pointwise)
+    return composed(problem, partial(Separable, runtime=runtime, pointwise=pointwise))
 
 
 def status() -> str:
