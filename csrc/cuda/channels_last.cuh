@@ -8,7 +8,7 @@
 
 namespace fastdw {
 
-template <typename T, int kSlice, int kCopyBytes>
+template <typename T, int kSlice, int kCopyBytes, int kPixelPitch = kSlice * kSize<T>>
 struct ChannelsLast {
   static FASTDW_INLINE void clear(int) {}
 
@@ -46,7 +46,7 @@ struct ChannelsLast {
 
     template <int kCount>
     FASTDW_INLINE void read(int row, int column, bool, bool, float (&values)[kCount]) const {
-      load<T>(opaque(first_ + row * row_pitch_) + column * kPixelBytes, values);
+      load<T>(opaque(first_ + row * row_pitch_) + column * kPixelPitch, values);
     }
 
    private:

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "patch.cuh"
-#include "reduce.cuh"
 
 namespace fastdw {
 
@@ -112,15 +111,7 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
         if constexpr (C::kNeedsInput) Input::flush(p.owned, grad_input, tile);
       });
 
-  if constexpr (C::kNeedsWeight) {
-    int part = block_index();
-    const int first = tiling.slices.split(part) * tiling.lanes;
-    float* to = partial + (i64(part) * tiling.extent.channel + first) * (kOutputs * kSums);
-    sum_over_groups<kOutputs * kSums>(
-        place.channel, least(tiling.lanes, tiling.extent.channel - first), tiling.group(place),
-        tiling.groups(), [&](int i) { return totals[i / kSums][i % kSums]; },
-        [&](int lane, int i, float total) { store(to + lane * (kOutputs * kSums) + i, total); });
-  }
+  if constexpr (C::kNeedsWeight) store_totals(tiling, totals, partial);
 }
 
 // The arguments of `large_pass`.

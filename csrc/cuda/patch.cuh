@@ -6,6 +6,7 @@
 
 #include "channels_first.cuh"
 #include "channels_last.cuh"
+#include "reduce.cuh"
 
 namespace fastdw {
 
@@ -129,22 +130,22 @@ class Patch {
     }
   }
 
-  template <typename Source, typename Sink>
+  template <typename Down = Rows, typename Across = Columns, typename Source, typename Sink>
   FASTDW_INLINE void forward(const Source& input, const float (&bias)[kOutputs],
                              const Sink& output) const {
-    float sums[Rows::kPatch][Columns::kPatch][kOutputs];
-    for_each_owned(
+    float sums[Down::kPatch][Across::kPatch][kOutputs];
+    for_each_owned<Down, Across>(
         [&](int y, int x) { for_each<kOutputs>([&](int o) { sums[y][x][o] = bias[o]; }); });
-    for_each<Rows::kWindow>([&](int row) {
-      for_each<Columns::kWindow>([&](int column) {
+    for_each<Down::kWindow>([&](int row) {
+      for_each<Across::kWindow>([&](int column) {
         float values[C::kVec];
         input.read(row, column, values);
-        for_each_meeting(row, column, [&](int y, int x, int tap, int o) {
+        for_each_meeting<Down, Across>(row, column, [&](int y, int x, int tap, int o) {
           sums[y][x][o] = multiply_add(values[o / C::kMultiplier], weights_[o][tap], sums[y][x][o]);
         });
       });
-      for_each_owned([&](int y, int x) {
-        if (Rows::last(y) == row) output.write(y, x, sums[y][x]);
+      for_each_owned<Down, Across>([&](int y, int x) {
+        if (Down::last(y) == row) output.write(y, x, sums[y][x]);
       });
     });
   }
@@ -197,26 +198,40 @@ class Patch {
     return shared + u32(tile.channel) * kLaneBytes % kLine;
   }
 
-  template <typename Body>
+  template <typename Down = Rows, typename Across = Columns, typename Body>
   static FASTDW_INLINE void for_each_owned(Body body) {
-    for_each<Rows::kPatch>([&](int y) { for_each<Columns::kPatch>([&](int x) { body(y, x); }); });
+    for_each<Down::kPatch>([&](int y) { for_each<Across::kPatch>([&](int x) { body(y, x); }); });
   }
 
   // Every patch position, tap and filter that one window position meets.
-  template <typename Body>
+  template <typename Down = Rows, typename Across = Columns, typename Body>
   static FASTDW_INLINE void for_each_meeting(int row, int column, Body body) {
-    for_each<Rows::kTaps>([&](int down) {
-      const int y = Rows::owner(row, down);
+    for_each<Down::kTaps>([&](int down) {
+      const int y = Down::owner(row, down);
       if (y < 0) return;
-      for_each<Columns::kTaps>([&](int across) {
-        const int x = Columns::owner(column, across);
+      for_each<Across::kTaps>([&](int across) {
+        const int x = Across::owner(column, across);
         if (x < 0) return;
-        for_each<kOutputs>([&](int o) { body(y, x, down * Columns::kTaps + across, o); });
+        for_each<kOutputs>([&](int o) { body(y, x, down * Across::kTaps + across, o); });
       });
     });
   }
 
   float weights_[kOutputs][kTaps];
 };
+
+// Adds up the block's totals, and leaves partial[part][filter][taps + 1] for finish_gradients.
+template <int kFilters, int kSums>
+FASTDW_INLINE void store_totals(const Tiling& tiling, const float (&totals)[kFilters][kSums],
+                                float* partial) {
+  int part = block_index();
+  const int first = tiling.slices.split(part) * tiling.lanes;
+  const Point place = tiling.place();
+  float* to = partial + (i64(part) * tiling.extent.channel + first) * (kFilters * kSums);
+  sum_over_groups<kFilters * kSums>(
+      place.channel, least(tiling.lanes, tiling.extent.channel - first), tiling.group(place),
+      tiling.groups(), [&](int i) { return totals[i / kSums][i % kSums]; },
+      [&](int lane, int i, float total) { store(to + lane * (kFilters * kSums) + i, total); });
+}
 
 }  // namespace fastdw

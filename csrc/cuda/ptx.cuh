@@ -116,6 +116,15 @@ FASTDW_INLINE void copy_async(Shared to, const void* from, int valid) {
 // Waits for this thread's copies. Other threads see them after the next barrier.
 FASTDW_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Makes a batch of the copies that this thread has started since the last.
+FASTDW_INLINE void end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the newest kPending of this thread's batches.
+template <int kPending>
+FASTDW_INLINE void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Arithmetic.
 
 // The same value, which the compiler then keeps in a register and does not take apart.

@@ -55,7 +55,7 @@ struct Launch {
 struct Copy {
   void* to;
   const void* from;
-  int bytes, valid;
+  int bytes, valid, batch;
 };
 
 enum class State { kReady, kAtWarp, kAtBarrier, kDone };
@@ -67,7 +67,7 @@ struct Thread {
   std::vector<Copy> copies;
   // Two offers take turns, because a lane may make its next before others have read its last.
   char offers[2][kMaxOffer];
-  int turn;
+  int turn, batches;
 };
 
 struct Machine {
@@ -141,7 +141,7 @@ void run_block() {
   for (int i = 0; i < count; ++i) {
     Thread& thread = machine.threads[i];
     thread.copies.clear();
-    thread.turn = 0;
+    thread.turn = thread.batches = 0;
     ASAN_UNPOISON_MEMORY_REGION(thread.stack.get(), kStackBytes);
     getcontext(&thread.context);
     thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
@@ -182,16 +182,18 @@ int block_index() { return machine.block; }
 int grid_blocks() { return machine.launch.blocks; }
 void barrier() { suspend(State::kAtBarrier); }
 Shared shared_memory() { return kFirstShared; }
-
-void wait_for_copies() {
-  for (const Copy& copy : self().copies) {
-    std::memset(copy.to, 0, copy.bytes);
-    if (copy.valid) std::memcpy(copy.to, copy.from, copy.valid);
-  }
-  self().copies.clear();
-}
+void end_batch() { ++self().batches; }
 
 namespace emulator {
+
+void land_batches(int pending) {
+  std::erase_if(self().copies, [&](const Copy& copy) {
+    if (copy.batch >= self().batches - pending) return false;
+    std::memset(copy.to, 0, copy.bytes);
+    if (copy.valid) std::memcpy(copy.to, copy.from, copy.valid);
+    return true;
+  });
+}
 
 void* locate(const void* global, int bytes, bool writing) {
   check_aligned(std::uintptr_t(global), bytes);
@@ -212,7 +214,7 @@ void start_copy(Shared to, const void* from, int bytes, int valid) {
   if (valid < 0 || valid > bytes) fail("an async copy with a wrong source size");
   if (valid) check_in_tensor(from, valid, false);
   std::memset(target, kPoison, bytes);
-  self().copies.push_back({target, from, bytes, valid});
+  self().copies.push_back({target, from, bytes, valid, self().batches});
 }
 
 void exchange(const void* mine, void* all, int bytes) {

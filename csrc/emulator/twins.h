@@ -12,7 +12,7 @@ int block_index();
 int grid_blocks();
 void barrier();
 Shared shared_memory();
-void wait_for_copies();
+void end_batch();
 
 namespace emulator {
 
@@ -21,6 +21,7 @@ void* locate(const void* global, int bytes, bool writing);
 void* locate(Shared address, int bytes, bool writing);
 
 void start_copy(Shared to, const void* from, int bytes, int valid);
+void land_batches(int pending);
 
 // Offers `bytes` to the warp, waits for all 32 lanes, and returns their offers end to end.
 void exchange(const void* mine, void* all, int bytes);
@@ -55,6 +56,16 @@ template <int kBytes>
 void copy_async(Shared to, const void* from, int valid) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
   emulator::start_copy(to, from, kBytes, valid);
+}
+
+template <int kPending>
+void wait_for_batches() {
+  emulator::land_batches(kPending);
+}
+
+inline void wait_for_copies() {
+  end_batch();
+  wait_for_batches<0>();
 }
 
 template <typename T>

@@ -41,12 +41,13 @@ def weight_gradient(problem: Problem, device: Device) -> Launch:
     return Launch(kernel, blocks * parts, THREADS, THREADS * (chunk + 1) * 4, params, parts)
 
 
-def finish(problem: Problem, parts: int) -> Launch:
+def finish(problem: Problem, parts: int, pointwise: bool = False) -> Launch:
     """Adds the parts that either backward leaves. Many parts take more threads for each sum."""
     config = (("T", TYPE_NAMES[problem.dtype]),)
     kernel = Kernel("reduce.cuh", "finish_gradients", FinishParams, 3, config)
     lanes = 128 if parts <= 16 else 32 if parts <= 64 else 8
-    params = FinishParams(problem.depthwise_channels, problem.taps, parts, lanes)
+    filters, *taps = problem.parameter_shapes[pointwise]
+    params = FinishParams(filters, math.prod(taps), parts, lanes)
     blocks = ceil_div(params.filters * (params.taps + 1), lanes)
     return Launch(kernel, blocks, THREADS, THREADS * 4, params)
 

@@ -184,8 +184,10 @@ def _option(
     )
 
     tile_count, slices = ceil_div(slabs, shape.slabs), ceil_div(problem.channels, channels)
-    moved = shape.slabs * size * (
-        rows.source * columns.source + (writes + correlates) * rows.owned * columns.owned
+    moved = (
+        shape.slabs
+        * size
+        * (rows.source * columns.source + (writes + correlates) * rows.owned * columns.owned)
     )
     cycles = channels * (moved / 20 + (writes + correlates) * products * (1 if size == 2 else 0.3))
     parts, cost = tiles.schedule(device, resident, threads, slices, tile_count, cycles)

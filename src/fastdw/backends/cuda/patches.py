@@ -43,6 +43,12 @@ class Reach(NamedTuple):
         return Reach(False, 1, 1, 1, 0, self.patch, 0, self.patch, False)
 
     @property
+    def forward(self) -> "Reach":
+        """The forward patch of the outputs that this backward patch lies over."""
+        window = self.patch - self.stride + (self.taps - 1) * self.dilation + 1
+        return self._replace(backward=False, patch=self.step, offset=-self.padding, window=window)
+
+    @property
     def ring(self) -> int:
         """How many patch positions are being summed at one time."""
         span = (self.taps - 1) * self.dilation + 1
@@ -74,7 +80,7 @@ def _reaches(axis: Axis, backward: bool, lengths: tuple[int, ...], short: int) -
     size, stride = owned_size(axis, backward), axis.stride
     unit = stride if backward else 1
     patches = {round_up(length, unit) for length in lengths}
-    if size <= short:
+    if size <= max(short, 1):
         patches = {patch for patch in patches if patch < size} | {round_up(size, unit)}
     found = []
     for patch in sorted(patches):
@@ -177,7 +183,7 @@ def is_tileable(problem: Problem) -> bool:
     )
 
 
-def candidates(problem: Problem, backward: bool) -> Iterator[Patch]:
+def candidates(problem: Problem, backward: bool, exact: bool = True) -> Iterator[Patch]:
     """Every patch that the kernels can take for this problem, fastest first."""
     size, channels_last = problem.dtype.itemsize, problem.channels_last
     # Neighbouring channels-first threads hit different banks if a patch is an odd count of words.
@@ -195,8 +201,8 @@ def candidates(problem: Problem, backward: bool) -> Iterator[Patch]:
         Patch(vec, problem.multiplier, rows, columns)
         for vec, rows, columns in product(
             vecs,
-            _reaches(problem.height, backward, (2, 4, 5, 7, 8, 14), SHORT_AXIS),
-            _reaches(problem.width, backward, widths, short),
+            _reaches(problem.height, backward, (2, 4, 5, 7, 8, 14), SHORT_AXIS * exact),
+            _reaches(problem.width, backward, widths, short * exact),
         )
     ]
 

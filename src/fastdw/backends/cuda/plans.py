@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastdw.backends.cuda import fused, general, planner
+from fastdw.backends.cuda import fused, fused_backward, general, planner, tiles, transpose
 from fastdw.backends.cuda.runtime import Runner, Runtime, unspilled
+from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Needs
 from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.backends.plan import Gradients, Plan
@@ -104,6 +105,7 @@ class Separable(Unfused):
         self._runtime = runtime
         self._fits = any(fused.options(problem, runtime.device))
         self._fused: Runner | None = None
+        self._backwards: dict[bool, _FusedBackward | None] = {}
         if self._fuses():
             self.name = "cuda:fused"
 
@@ -119,6 +121,25 @@ class Separable(Unfused):
         run((_aligned(input), _aligned(weights[0]), _aligned(weights[1]), bias), (output,))
         return output
 
+    def backward(
+        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+    ) -> Gradients:
+        backward = self._load_backward(needs[0]) if needs[1] and needs[2] else None
+        if backward is None:
+            return super().backward(grad_output, input, weights, needs)
+        grads = self.new_gradients(weights, (*needs[:3], False))[:3]
+        backward.run(grad_output, input, weights, grads)
+        return *grads, grad_output.sum([0, *range(2, grad_output.dim())]) if needs[3] else None
+
+    def _load_backward(self, needs_input: bool) -> "_FusedBackward | None":
+        if needs_input not in self._backwards:
+            options = partial(fused_backward.options, self.problem, needs_input)
+            launch = unspilled(lambda device: tiles.cheapest(options(device)), self._runtime)
+            self._backwards[needs_input] = launch and _FusedBackward(
+                self.problem, self._runtime, launch
+            )
+        return self._backwards[needs_input]
+
     def _fuses(self) -> bool:
         """Tensor cores have no true fp32, and the user may change the flag between calls."""
         return self._fits and (self.problem.dtype != torch.float32 or convolution_uses_tf32())
@@ -131,6 +152,32 @@ class Separable(Unfused):
             self._fused = self._runtime.load(launch) if launch else None
             self._fits = launch is not None
         return self._fused
+
+
+class _FusedBackward:
+    def __init__(self, problem: Problem, runtime: Runtime, launch: Launch) -> None:
+        self._run, self._transpose = runtime.load(launch), None
+        if not problem.channels_last:
+            shape = problem.batch, problem.pointwise, problem.height.out * problem.width.out
+            self._transpose = runtime.load(transpose.launch(problem.dtype, *shape))
+        finishes = (
+            general.finish(problem, launch.parts),
+            general.finish(problem, fused_backward.pointwise_parts(launch), pointwise=True),
+        )
+        self._finishes = [*map(runtime.load, finishes)]
+        self._sums = [f.params.parts * f.params.filters * (f.params.taps + 1) for f in finishes]
+
+    def run(
+        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], grads: Gradients
+    ) -> None:
+        grad_output = _aligned(grad_output)
+        if self._transpose:
+            planar, grad_output = grad_output, torch.empty_like(grad_output)
+            self._transpose((planar,), (grad_output,))
+        sums = [input.new_empty(count, dtype=torch.float32) for count in self._sums]
+        self._run((grad_output, _aligned(input), *map(_aligned, weights)), (grads[0], *sums))
+        for finish, partial_sums, grad in zip(self._finishes, sums, grads[1:], strict=True):
+            finish((partial_sums,), (grad, None))
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -80,6 +80,33 @@ class SeparableParams(NamedTuple):
     filter_bytes: int
 
 
+class SeparableBackwardParams(NamedTuple):
+    tiling: Tiling
+    input: View
+    grad_output: View
+    grad_middle: View
+    grad_input: View
+    zero_bytes: int
+    stage_bytes: int
+    middle_offset: int
+    weights_offset: int
+    pixels: int
+    first_owned: int
+    end_owned: int
+
+
+class TransposeParams(NamedTuple):
+    rows: int
+    columns: int
+    tile_rows: int
+    tile_columns: int
+    tiles_across: Divisor
+    tiles_down: Divisor
+    source_pitch: int
+    result_pitch: int
+    result_offset: int
+
+
 class Grid(NamedTuple):
     image_stride: Wide
     channel_stride: Wide

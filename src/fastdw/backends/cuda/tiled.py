@@ -60,7 +60,9 @@ def _patches(problem: Problem, device: Device, backward: bool) -> list[Patch]:
         and patch.pixels * patch.owned_vec <= largest
     )
     # Channels first, bank conflicts depend on the width, so a few patches are tried in full.
-    chosen = list(islice(good, PATCHES or (1 if problem.height.size == 1 else 2 if channels_last else 3)))
+    chosen = list(
+        islice(good, PATCHES or (1 if problem.height.size == 1 else 2 if channels_last else 3))
+    )
     return chosen or sorted(possible, key=shared_bytes)[:1]
 
 
@@ -118,7 +120,11 @@ def _option(
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": owned.layout}
     config |= {"kBackward": needs is not None}
     if needs:
-        config |= {"kNeedsInput": needs.input, "kNeedsWeight": reads_input, "kNeedsBias": needs.bias}
+        config |= {
+            "kNeedsInput": needs.input,
+            "kNeedsWeight": reads_input,
+            "kNeedsBias": needs.bias,
+        }
     kernel = Kernel(
         "depthwise.cuh", "tiled_pass", DepthwiseParams, 6, tuple(config.items()), registers
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from fastdw.backends.cuda.device import WARP, Device, balanced, ceil_div, round_up
@@ -84,16 +84,30 @@ def arrangements(extent: Point, lanes: int, groups: int) -> list[Point]:
     return sorted(found)
 
 
+def pitch_apart(length: int, stride: int, line: int) -> int:
+    """A pitch with the stride's phase, whose runs never share a piece of `line` elements."""
+    pitch = length + line - 1 + (stride - length - line + 1) % line
+    return pitch + line if pitch % (2 * line) == 0 else pitch  # Spreads the banks.
+
+
 class Operand:
     """One tensor's part of a tile: `Operand` in patch.cuh, with its cost."""
 
     def __init__(
-        self, problem: Problem, tile: Tile, shape: Point, vec: int, rows: Reach, columns: Reach
+        self,
+        problem: Problem,
+        tile: Tile,
+        shape: Point,
+        vec: int,
+        rows: Reach,
+        columns: Reach,
+        gap: int = 0,
     ) -> None:
+        """Channels last, `gap` bytes follow each pixel."""
         self._problem, self._tile, self._vec, self._shape = problem, tile, vec, shape
         self._size, self._reaches = problem.dtype.itemsize, (rows, columns)
         counts = tile.counts
-        self._box = Point(
+        self.box = Point(
             counts.image,
             counts.channel * vec,
             (counts.row - 1) * rows.step + rows.window,
@@ -102,16 +116,16 @@ class Operand:
         self._run_planes = self._run_rows = self._team = 1
         self._traffic = self._slots = 0.0
         if problem.channels_last:
-            self._lay_out_pixels()
+            self._lay_out_pixels(gap // self._size)
         else:
             self._lay_out_runs()
 
-    def _lay_out_pixels(self) -> None:
-        box, size = self._box, self._size
+    def _lay_out_pixels(self, gap: int) -> None:
+        box, size = self.box, self._size
         self._piece = math.gcd(self._shape.channel * size, box.channel * size, LINE)
-        row = box.column * box.channel
-        self._pitch = Point(box.row * row, 1, row, box.channel)
-        self.bytes = round_up(math.prod(box) * size, LINE)
+        row = box.column * (box.channel + gap)
+        self._pitch = Point(box.row * row, 1, row, box.channel + gap)
+        self.bytes = round_up(box.image * box.row * row * size, LINE)
         pixels = box.image * min(box.row, self._shape.row) * min(box.column, self._shape.column)
         if box.channel == self._shape.channel:
             self._traffic = pixels * box.channel * size
@@ -123,7 +137,7 @@ class Operand:
         shape, size, tile = self._shape, self._size, self._tile
         line = LINE // size
         # Where a tile spans an axis, its box takes all of it, and the pieces lie end to end.
-        box = self._box
+        box = self.box
         whole_rows = tile.counts.column >= tile.extent.column
         whole_planes = whole_rows and tile.counts.row >= tile.extent.row
         if whole_rows:
@@ -131,18 +145,14 @@ class Operand:
         if whole_planes:
             box = box._replace(row=max(box.row, shape.row - self._reaches[0].offset))
 
-        def apart(length: int, stride: int) -> int:
-            """A pitch with the stride's phase, whose runs never share a 16-byte piece."""
-            pitch = length + line - 1 + (stride - length - line + 1) % line
-            return pitch + line if pitch % (2 * line) == 0 else pitch  # Spreads the banks.
-
+        apart = partial(pitch_apart, line=line)
         plane_stride = shape.row * shape.column
         row = shape.column if whole_rows else apart(box.column, shape.column)
         plane_length = (box.row - 1) * row + box.column
         plane = plane_stride if whole_planes else apart(plane_length, plane_stride)
         image_length = (box.channel - 1) * plane + plane_length
         image = apart(image_length, shape.channel * plane_stride)
-        self._box, self._pitch = box, Point(image, plane, row, 1)
+        self.box, self._pitch = box, Point(image, plane, row, 1)
         self.bytes = round_up(((box.image - 1) * image + image_length + line - 1) * size, LINE)
 
         self._run_rows = 1 if whole_rows else box.row
@@ -165,7 +175,7 @@ class Operand:
         """The C++ type that moves this operand."""
         dtype = TYPE_NAMES[self._problem.dtype]
         if self._problem.channels_last:
-            return f"ChannelsLast<{dtype}, {self._box.channel}, {self._piece}>"
+            return f"ChannelsLast<{dtype}, {self.box.channel}, {self._piece}>"
         return f"ChannelsFirst<{dtype}>"
 
     @property
@@ -188,20 +198,20 @@ class Operand:
     @property
     def is_addressable(self) -> bool:
         """Whether offsets within the box fit in 32 bits."""
-        return sum((n - 1) * step for n, step in zip(self._box, self._strides, strict=True)) < 2**31
+        return sum((n - 1) * step for n, step in zip(self.box, self._strides, strict=True)) < 2**31
 
     def view(self, offset: int) -> View:
         return View(
             self._shape,
             self._strides,
-            self._box,
+            self.box,
             Point._make(pitch * self._size for pitch in self._pitch),
             offset,
             divisor(self._run_planes),
             divisor(self._run_rows),
             divisor(self._team),
             self._tile.threads // self._team,
-            divisor(self._box.column),
+            divisor(self.box.column),
         )
 
     def transfer_cycles(self, result: bool = False) -> float:
