@@ -23,6 +23,11 @@ FASTDW_INLINE float activate(float z) {
   return z;
 }
 
+template <int kActivation, int kCount>
+FASTDW_INLINE void activate(float (&values)[kCount]) {
+  for_each<kCount>([&](int i) { values[i] = activate<kActivation>(values[i]); });
+}
+
 // The gradient of z, given that of activate(z).
 template <int kActivation>
 FASTDW_INLINE float activation_gradient(float z, float grad) {

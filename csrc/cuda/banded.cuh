@@ -49,9 +49,10 @@ class Banded {
       for_each<kRows>([&](int r) {
         const Shared to = result[r];
         for_each<kOut>([&](int n) {
-          const float* pair = sums[r][n] + half * 2;
+          float pair[2] = {sums[r][n][half * 2], sums[r][n][half * 2 + 1]};
           probe += pair[0];
-          store_bits_if(result.has(r), to + n * kLine, narrow<T>({pair[0], pair[1]}));
+          activate<C::kActivation>(pair);
+          store_bits_if(result.has(r), to + n * kLine, narrow<T>(pair));
         });
       });
     });

@@ -11,6 +11,8 @@ namespace fastdw {
 
 template <typename T>
 struct ChannelsFirst {
+  static constexpr bool kChannelsLast = false;
+
   // Writes the row of zeros, which leads shared memory.
   static FASTDW_INLINE void clear(int bytes) {
     fill_zeros(shared_memory(), bytes, Team{thread_index(), block_threads()});

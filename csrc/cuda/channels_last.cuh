@@ -10,6 +10,8 @@ namespace fastdw {
 
 template <typename T, int kSlice, int kCopyBytes, int kPixelPitch = kSlice * kSize<T>>
 struct ChannelsLast {
+  static constexpr bool kChannelsLast = true;
+
   static FASTDW_INLINE void clear(int) {}
 
   // Starts copying the box at `corner`. A thread takes one piece of a pixel, down all rows.

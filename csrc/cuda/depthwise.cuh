@@ -76,8 +76,9 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
       [&](Shared stage, Point tile) { Input::fetch(p.source, stage, input, tile); },
       [&](Shared stage, Point tile) {
         if (p.tiling.has_work(tile, place)) {
-          patch.forward(typename Input::Source(p.source, stage, tile, place), biases,
-                        typename Output::Sink(p.owned, output, tile, place));
+          patch.template forward<C::kActivation>(
+              typename Input::Source(p.source, stage, tile, place), biases,
+              typename Output::Sink(p.owned, output, tile, place));
         }
         Output::flush(p.owned, output, tile);
       });
@@ -100,7 +101,9 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
       p, patch, weight,
       [&](Shared stage, Point tile) {
         Grad::fetch(p.source, stage, grad_output, tile);
-        if constexpr (C::kNeedsWeight) Input::fetch(p.input, stage, input, tile);
+        if constexpr (C::kNeedsWeight || C::kInputActivation != kIdentity) {
+          Input::fetch(p.input, stage, input, tile);
+        }
       },
       [&](Shared stage, Point tile) {
         if (tiling.has_work(tile, place)) {

@@ -53,7 +53,7 @@ struct Repair {
         const float weight = element<T>(load_bits<kSize<T>>(filter + i * kSize<T>), 0);
         sum = multiply_add(read(p.source, source, met(at, i)), weight, sum);
       }
-      store_bits(to, narrow<T>({sum}));
+      store_bits(to, narrow<T>({activate<C::kActivation>(sum)}));
     }
   }
 

@@ -4,6 +4,7 @@
 // source row to its last, so the compiler keeps a ring of kTaps rows, however tall the patch.
 #pragma once
 
+#include "activation.cuh"
 #include "channels_first.cuh"
 #include "channels_last.cuh"
 #include "reduce.cuh"
@@ -95,7 +96,8 @@ struct Operand {
   };
 };
 
-// C gives T, kVec, kMultiplier, Rows and Columns. A lane has kVec inputs and kOutputs filters.
+// C gives T, kVec, kMultiplier, kInputActivation, Rows and Columns.
+// A lane has kVec inputs and kOutputs filters.
 template <typename C>
 class Patch {
  public:
@@ -130,7 +132,8 @@ class Patch {
     }
   }
 
-  template <typename Down = Rows, typename Across = Columns, typename Source, typename Sink>
+  template <int kActivation, typename Down = Rows, typename Across = Columns, typename Source,
+            typename Sink>
   FASTDW_INLINE void forward(const Source& input, const float (&bias)[kOutputs],
                              const Sink& output) const {
     float sums[Down::kPatch][Across::kPatch][kOutputs];
@@ -140,12 +143,15 @@ class Patch {
       for_each<Across::kWindow>([&](int column) {
         float values[C::kVec];
         input.read(row, column, values);
+        activate<C::kInputActivation>(values);
         for_each_meeting<Down, Across>(row, column, [&](int y, int x, int tap, int o) {
           sums[y][x][o] = multiply_add(values[o / C::kMultiplier], weights_[o][tap], sums[y][x][o]);
         });
       });
       for_each_owned<Down, Across>([&](int y, int x) {
-        if (Down::last(y) == row) output.write(y, x, sums[y][x]);
+        if (Down::last(y) != row) return;
+        activate<kActivation>(sums[y][x]);
+        output.write(y, x, sums[y][x]);
       });
     });
   }
@@ -159,7 +165,9 @@ class Patch {
     float inputs[Rows::kPatch][Columns::kPatch][C::kVec];
     for_each<Rows::kWindow>([&](int row) {
       for_each_owned([&](int y, int x) {
-        if (C::kNeedsWeight && Rows::first(y) == row) input.read(y, x, inputs[y][x]);
+        if (!C::kNeedsWeight || Rows::first(y) != row) return;
+        input.read(y, x, inputs[y][x]);
+        activate<C::kInputActivation>(inputs[y][x]);
       });
       // With a large filter, a branch for each row skips the padding, and it keeps the compiler
       // from loading rows so far ahead that it runs out of registers.
@@ -186,7 +194,15 @@ class Patch {
         });
       }
       for_each_owned([&](int y, int x) {
-        if (C::kNeedsInput && Rows::last(y) == row) grad_input.write(y, x, sums[y][x]);
+        if (!C::kNeedsInput || Rows::last(y) != row) return;
+        if constexpr (C::kInputActivation != kIdentity) {
+          input.read(y, x, inputs[y][x]);
+          for_each<C::kVec>([&](int i) {
+            sums[y][x][i] =
+                activation_gradient<C::kInputActivation>(inputs[y][x][i], sums[y][x][i]);
+          });
+        }
+        grad_input.write(y, x, sums[y][x]);
       });
     });
   }

@@ -89,8 +89,10 @@ class Pointwise {
     });
   }
 
-  // Adds the bias, which may be null, and writes what lies in the tile and in the tensor.
-  FASTDW_INLINE void write(const SeparableParams& p, const T* bias, T* output, Point corner) {
+  // Adds the bias, which may be null, and any residual. Writes what lies in the tile and in the
+  // tensor.
+  FASTDW_INLINE void write(const SeparableParams& p, const T* bias, const T* residual, T* output,
+                           Point corner) {
     const int lane = thread_index() % 32, first = first_output() + lane % 4 * 4;
     const Point shape = p.output.shape;
     if (bias) {
@@ -100,18 +102,35 @@ class Pointwise {
         for_each<C::kTilesDown * 2>([&](int row) { sum(row, i / 4, i % 4) += value; });
       });
     }
-    for_each<C::kTilesDown * 2>([&](int row) {
-      int image = first_pixel() + row * 8 + lane / 4;
-      const int x = p.tile_width.split(image), y = p.tile_height.split(image);
-      const Point offset{image, first, y, x}, at = corner + offset;
-      const bool inside = image < p.output.box.image && at.image < shape.image &&
-                          at.row < shape.row && at.column < shape.column;
-      const int left = opaque(u32(inside ? shape.channel - first : 0));
+    const auto for_each_pixel = [&](auto body) {
+      for_each<C::kTilesDown * 2>([&](int row) {
+        int image = first_pixel() + row * 8 + lane / 4;
+        const int x = p.tile_width.split(image), y = p.tile_height.split(image);
+        const Point offset{image, first, y, x}, at = corner + offset;
+        const bool inside = image < p.output.box.image && at.image < shape.image &&
+                            at.row < shape.row && at.column < shape.column;
+        body(row, offset, int(opaque(u32(inside ? shape.channel - first : 0))));
+      });
+    };
+    if constexpr (C::kResidual) {
+      for_each_pixel([&](int row, Point offset, int left) {
+        constexpr int kCount = C::OwnedLayout::kChannelsLast ? C::kStoreCount : 1;
+        const char* from = p.output.address(residual, corner) + offset.dot(p.output.stride);
+        for_each<C::kTilesAcross * 4 / kCount>([&](int piece) {
+          const int n = piece * kCount / 4, i = piece * kCount % 4, channel = n * 16 + i;
+          const i64 step = C::OwnedLayout::kChannelsLast ? kSize<T> : p.output.stride.channel;
+          const auto bits = load_bits_if<kCount * kSize<T>>(channel < left, from + channel * step);
+          for_each<kCount>([&](int j) { sum(row, n, i + j) += element<T>(bits, j); });
+        });
+      });
+    }
+    for_each_pixel([&](int row, Point offset, int left) {
       const typename C::OwnedLayout::Writer writer(p.output, output, corner, offset);
       for_each<C::kTilesAcross * 4 / C::kStoreCount>([&](int piece) {
         const int n = piece * C::kStoreCount / 4, i = piece * C::kStoreCount % 4;
         float values[C::kStoreCount];
         for_each<C::kStoreCount>([&](int j) { values[j] = sum(row, n, i + j); });
+        activate<C::kActivation>(values);
         writer.write_if(n * 16 + i < left, n * 16 + i, 0, 0, values);
       });
     });
@@ -137,7 +156,8 @@ class Pointwise {
 
 template <typename C>
 FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C> depthwise_weight,
-                                     In<C> pointwise_weight, In<C> bias, Out<C> output) {
+                                     In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias,
+                                     In<C> residual, Out<C> output) {
   using T = typename C::T;
   using Rows = typename C::Rows;
   using Columns = typename C::Columns;
@@ -191,7 +211,13 @@ FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C
       if (tiling.has_work(tile, place)) {
         Patch<C> patch;
         patch.read_filters(slot(turn, slice), tile, place);
-        patch.forward(typename Input::Source(p.input, stage(turn), tile, place), zeros, own);
+        float starts[kOutputs] = {};
+        if constexpr (C::kMiddleBias) {
+          const T* first = depthwise_bias + (tile.channel + place.channel) * kOutputs;
+          for_each<kOutputs>([&](int o) { starts[o] = load(first + o); });
+        }
+        patch.template forward<C::kMiddleActivation>(
+            typename Input::Source(p.input, stage(turn), tile, place), starts, own);
       } else if (place.channel < tiling.lanes) {
         // Channels past the tensor meet zero weights, so they must not hold a NaN.
         for_each<Rows::kPatch * Columns::kPatch>(
@@ -201,7 +227,7 @@ FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C
       pointwise.accumulate(middle, slot(turn, slice) + p.filter_bytes);
     }
     const Point corner = elements<1, OwnAxis<Rows>, OwnAxis<Columns>>(tiling.tile(index, 0));
-    pointwise.write(p, bias, output, corner);
+    pointwise.write(p, bias, residual, output, corner);
     C::OwnedLayout::flush(p.output, output, corner);
   }
 }

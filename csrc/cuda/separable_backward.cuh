@@ -125,6 +125,31 @@ class PointwiseBackward {
   float sums_[kOwnDown][kOwnAcross][2][4] = {};
 };
 
+// Takes a patch's depthwise results, with zeros where there is no output: the input may hold a NaN.
+template <typename T, typename Bounds, int kPitch>
+struct MiddleSink {
+  Bounds bounds;
+  Shared first;
+  int row_pitch;
+
+  template <int kCount>
+  FASTDW_INLINE void write(int row, int column, const float (&values)[kCount]) const {
+    const Bits<kCount * 2> bits{{bounds.has(row, column) ? narrow<T>(values).word[0] : 0}};
+    store_bits(opaque(first + row * row_pitch) + column * kPitch, bits);
+  }
+};
+
+// A patch's own inputs, within the forward's window.
+template <typename Source, int kTop, int kLeft>
+struct Inner {
+  Source window;
+
+  template <int kCount>
+  FASTDW_INLINE void read(int row, int column, float (&values)[kCount]) const {
+    window.read(row + kTop, column + kLeft, values);
+  }
+};
+
 // C also gives what Patch needs for the backward, and ForwardRows and ForwardColumns.
 template <typename C>
 FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> grad_output,
@@ -140,31 +165,11 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
   constexpr int kVec = C::kVec, kPitch = Pointwise::kPitch, kSums = Patch<C>::kTaps + 1;
   using Pixels = ChannelsLast<T, C::kDepth, kLine, kPitch>;
   using Input = Operand<typename C::SourceLayout, kVec, Down, Across>;
+  using Source = typename Input::Source;
   using Middle = Operand<Pixels, kVec, OwnAxis<Down>, OwnAxis<Across>>;
   using Grad = Operand<typename C::GradLayout, 0, Rows, Columns>;
   using GradMiddle = Operand<Pixels, kVec, Rows, Columns>;
   using GradInput = Operand<typename C::OwnedLayout, kVec, OwnAxis<Rows>, OwnAxis<Columns>>;
-
-  // Writes zeros where there is no output, because the input may hold a NaN.
-  struct MiddleSink : Middle::Bounds {
-    Shared first;
-    int row_pitch;
-
-    FASTDW_INLINE void write(int row, int column, const float (&values)[kVec]) const {
-      auto bits = narrow<T>(values);
-      for (u32& word : bits.word) word = this->has(row, column) ? word : 0;
-      store_bits(opaque(first + row * row_pitch) + column * kPitch, bits);
-    }
-  };
-
-  // The patch's own inputs, within the forward's window.
-  struct Inner {
-    typename Input::Source window;
-
-    FASTDW_INLINE void read(int row, int column, float (&values)[kVec]) const {
-      window.read(row - Down::kOffset, column - Across::kOffset, values);
-    }
-  };
 
   const Tiling& tiling = p.tiling;
   const Shared shared = shared_memory(), stages = shared + p.zero_bytes;
@@ -206,10 +211,12 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
     if (index < tiling.tiles) Input::fetch(p.input, stages + (p.stage_bytes - stage), input, next);
     end_batch();
     const bool has_work = tiling.has_work(tile, place);
-    const MiddleSink sink{{p.grad_middle, tile, place}, own, p.grad_middle.pitch.row};
+    using Bounds = typename Middle::Bounds;
+    const MiddleSink<T, Bounds, kPitch> sink{Bounds(p.grad_middle, tile, place), own,
+                                             p.grad_middle.pitch.row};
     if (has_work) {
-      patch.template forward<Down, Across>(
-          typename Input::Source(p.input, stages + stage, tile, place), zeros, sink);
+      patch.template forward<kIdentity, Down, Across>(Source(p.input, stages + stage, tile, place),
+                                                      zeros, sink);
     } else if (place.channel < tiling.lanes) {
       for_each<Down::kPatch * Across::kPatch>(
           [&](int i) { sink.write(i / Across::kPatch, i % Across::kPatch, zeros); });
@@ -225,7 +232,8 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
     end_batch();
     if (has_work) {
       patch.backward(typename GradMiddle::Source(p.grad_middle, shared, tile, place),
-                     Inner{{p.input, stages + stage, tile, place}},
+                     Inner<Source, -Down::kOffset, -Across::kOffset>{
+                         Source(p.input, stages + stage, tile, place)},
                      typename GradInput::Sink(p.grad_input, grad_input, tile, place), totals);
     }
     if constexpr (C::kNeedsInput) GradInput::flush(p.grad_input, grad_input, tile);

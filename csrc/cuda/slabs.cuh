@@ -9,6 +9,7 @@
 // are planar in both layouts: channels-last pixels are transposed in registers on their way.
 #pragma once
 
+#include "activation.cuh"
 #include "tiling.cuh"
 
 namespace fastdw {

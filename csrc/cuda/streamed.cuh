@@ -36,9 +36,9 @@ class Streamed {
     const Strip<C, Owned> result(region, lane, 0);
     for_each<kRows * kColumns / 4>([&](int piece) {
       const int r = piece * 4 / kColumns, x = piece * 4 % kColumns;
-      const float* four = sums[r] + x;
-      store_bits_if(result.has(r), result[r] + x * 4,
-                    narrow<T>({four[0], four[1], four[2], four[3]}));
+      float four[4] = {sums[r][x], sums[r][x + 1], sums[r][x + 2], sums[r][x + 3]};
+      activate<C::kActivation>(four);
+      store_bits_if(result.has(r), result[r] + x * 4, narrow<T>(four));
     });
     return true;
   }

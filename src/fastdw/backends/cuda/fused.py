@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice, product
 from typing import NamedTuple
 
+from fastdw.activations import CODES
 from fastdw.backends.cuda import patches, tiles
 from fastdw.backends.cuda.device import WARP, Device, ceil_div, round_up
 from fastdw.backends.cuda.patches import TILE_SLOTS, Patch
@@ -54,11 +55,6 @@ class Block(NamedTuple):
     patch: Patch
     warps: Warps
     registers: int
-
-
-def choose(problem: Problem, device: Device) -> Launch | None:
-    """None if the layer is better left unfused."""
-    return tiles.cheapest(options(problem, device))
 
 
 def options(problem: Problem, device: Device) -> Iterator[Option]:
@@ -153,6 +149,10 @@ def _option(
         **patch.config(problem),
         "SourceLayout": input.layout,
         "OwnedLayout": output.layout,
+        "kMiddleBias": problem.options.depthwise_bias,
+        "kMiddleActivation": CODES[problem.options.depthwise_activation],
+        "kResidual": problem.options.residual,
+        "kActivation": CODES[problem.options.activation],
         "kDepth": depth,
         "kWarpsDown": warps.down,
         "kWarpsAcross": warps.across,
@@ -165,7 +165,7 @@ def _option(
         "separable.cuh",
         "separable_forward",
         SeparableParams,
-        5,
+        7,
         tuple(config.items()),
         block.registers,
     )

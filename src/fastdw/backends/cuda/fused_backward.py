@@ -43,6 +43,7 @@ def _fits(problem: Problem) -> bool:
     return (
         problem.dtype.itemsize == 2
         and problem.multiplier == 1
+        and not (problem.options.depthwise_bias or problem.options.depthwise_activation)
         and problem.pointwise <= MAX_OUTPUTS
         and problem.pointwise % 2 == 0
         and patches.is_tileable(problem)

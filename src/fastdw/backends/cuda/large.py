@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from fastdw.activations import CODES
 from fastdw.backends.cuda import tiles
 from fastdw.backends.cuda.device import REGISTER_CAPS, WARP, Device, balanced, ceil_div, round_up
 from fastdw.backends.cuda.patches import is_addressable, owned_size
@@ -43,7 +44,8 @@ class Slabs(NamedTuple):
 
 
 def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
-    if problem.multiplier == 1 and is_addressable(problem) and all(map(_fits, problem.axes)):
+    is_simple = problem.multiplier == 1 and not problem.options.input_activation
+    if is_simple and is_addressable(problem) and all(map(_fits, problem.axes)):
         for shape, channels in product(_shapes(problem, needs is not None), _channels(problem)):
             if option := _option(problem, needs, device, shape, channels):
                 yield option
@@ -213,6 +215,7 @@ def _option(
         "kNeedsResult": writes,
         "kNeedsWeight": correlates,
         "kNeedsBias": sums,
+        "kActivation": CODES[None if needs else problem.options.activation],
         "kZeroBytes": zero_bytes,
         "kFilterOffset": filter_offset,
         "kTotalsOffset": totals_offset,

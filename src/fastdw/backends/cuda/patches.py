@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from fastdw.activations import CODES
 from fastdw.backends.cuda.device import ceil_div, round_up
 from fastdw.backends.cuda.source import TYPE_NAMES, Config
 from fastdw.problem import Axis, Problem
@@ -158,6 +159,7 @@ class Patch(NamedTuple):
             "Columns": self.columns.cpp,
             "kVec": self.vec,
             "kMultiplier": self.multiplier,
+            "kInputActivation": CODES[problem.options.input_activation],
         }
 
 

@@ -1,25 +1,29 @@
 """Picks the launch for one pass of a depthwise problem."""
 
-from collections.abc import Iterator
+from itertools import chain
+from types import ModuleType
 
 from fastdw.backends.cuda import large, tiled, tiles
 from fastdw.backends.cuda.device import Device
 from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Needs
-from fastdw.backends.cuda.tiles import Option
 from fastdw.problem import Problem
 
 
-def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
-    """Those of the first family of kernels that can take the forward, or this backward."""
-    for family in (tiled, large):
-        found = family.options(problem, needs, device)
-        if first := next(found, None):
-            yield first
-            yield from found
-            return
+def _families(problem: Problem) -> tuple[ModuleType, ...]:
+    """The better one first."""
+    return (tiled, large)
 
 
-def choose(problem: Problem, needs: Needs | None, device: Device) -> Launch | None:
-    """None if only the general kernels can take it."""
-    return tiles.cheapest(options(problem, needs, device))
+def family(problem: Problem, device: Device) -> str:
+    """The name of the kernels that run the forward."""
+    able = (each for each in _families(problem) if any(each.options(problem, None, device)))
+    return next((each.__name__.rpartition(".")[2] for each in able), "general")
+
+
+def choose(problem: Problem, needs: Needs | None, device: Device, rank: int = 0) -> Launch | None:
+    """The forward, or with `needs` the backward. None if only the general kernels can take it."""
+    found = (each.options(problem, needs, device) for each in _families(problem))
+    if rank:
+        return tiles.ranked(chain.from_iterable(found), rank)
+    return next(filter(None, map(tiles.ranked, found)), None)

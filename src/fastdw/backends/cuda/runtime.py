@@ -33,3 +33,8 @@ def unspilled(choose: Callable[[Device], Launch | None], runtime: Runtime) -> La
         if launch is None or not runtime.spills(launch.kernel):
             return launch
     return None
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Most kernels copy 16 bytes at a time. Only a view can start off such a boundary."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from fastdw.activations import CODES
 from fastdw.backends.cuda import patches, tiles
 from fastdw.backends.cuda.device import WARP, Device, balanced, round_up
 from fastdw.backends.cuda.patches import TILE_SLOTS, Patch
@@ -95,7 +96,8 @@ def _option(
     source_shape, owned_shape = shapes[::-1] if needs else shapes
     source = Operand(problem, tile, source_shape, patch.source_vec, patch.rows, patch.columns)
     owned = Operand(problem, tile, owned_shape, patch.owned_vec, patch.rows.own, patch.columns.own)
-    reads_input, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
+    adds, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
+    reads_input = adds or bool(needs and problem.options.input_activation)
 
     # Shared memory: zeros, two stages, and the results. Filters and partial sums borrow it.
     filter_bytes = (
@@ -104,7 +106,7 @@ def _option(
     stage_bytes = max(source.bytes + reads_input * owned.bytes, filter_bytes)
     zero_bytes = max(source.zero_bytes, reads_input * owned.zero_bytes)
     results = zero_bytes + 2 * stage_bytes
-    sums = reads_input * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
+    sums = adds * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
     shared_bytes = max(results + writes * owned.result_bytes, sums)
 
     registers = device.register_cap(patch.registers(problem.channels_last))
@@ -118,13 +120,11 @@ def _option(
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": owned.layout}
-    config |= {"kBackward": needs is not None}
+    config["kBackward"] = needs is not None
     if needs:
-        config |= {
-            "kNeedsInput": needs.input,
-            "kNeedsWeight": reads_input,
-            "kNeedsBias": needs.bias,
-        }
+        config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds, "kNeedsBias": needs.bias}
+    else:
+        config["kActivation"] = CODES[problem.options.activation]
     kernel = Kernel(
         "depthwise.cuh", "tiled_pass", DepthwiseParams, 6, tuple(config.items()), registers
     )

@@ -20,6 +20,9 @@ LATENCY_CYCLES = 600  # Of device memory: a block has only its next tile in flig
 PIECE_SLOTS, RUN_SLOTS = 8, 45  # For one copy, and for finding a run or a column of copies.
 
 
+SHORTLIST_KERNELS = 3
+
+
 class Tile(NamedTuple):
     """How many images, lanes and patches a block takes, out of `extent`."""
 
@@ -234,8 +237,19 @@ class Operand:
 Option = tuple[float, Launch]  # A launch with its cost.
 
 
-def cheapest(options: Iterable[Option]) -> Launch | None:
-    return min(options, key=lambda option: option[0], default=(0, None))[1]
+def ranked(options: Iterable[Option], rank: int = 0) -> Launch | None:
+    """The cheapest launch, or a later one of the shortlist that a timed search tries.
+
+    The shortlist has the best few launches of the best few kernels of each family.
+    """
+    shortlist: list[Launch] = []
+    for _, launch in sorted(options, key=lambda option: option[0]):
+        rivals = [each.kernel for each in shortlist if each.kernel.header == launch.kernel.header]
+        if len({*rivals, launch.kernel}) <= SHORTLIST_KERNELS > rivals.count(launch.kernel):
+            shortlist.append(launch)
+        if len(shortlist) > rank:
+            break
+    return shortlist[-1] if shortlist else None
 
 
 def input_shape(problem: Problem) -> Point:
