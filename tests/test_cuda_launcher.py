@@ -40,7 +40,7 @@ def second_gpu(library, streams):
 
 
 def launch_line(stream):
-    return f"launch 4 256 100000 {stream} 0 40 128 {PARTIAL.data_ptr()} {GRAD.data_ptr()} 0"
+    return f"early launch 4 256 100000 {stream} 0 40 128 {PARTIAL.data_ptr()} {GRAD.data_ptr()} 0"
 
 
 def test_a_thread_without_a_context_gets_one_for_the_call(library, calls):
@@ -65,6 +65,13 @@ def test_only_another_devices_context_is_switched(library, calls, current):
     assert left.value == current
 
 
+def test_before_hopper_a_launch_waits_for_the_last(library, calls):
+    Driver(1, H100._replace(arch=89), lambda _: 0, library._name).load(LAUNCH)(
+        (PARTIAL,), (GRAD, None)
+    )
+    assert calls()[-2] == launch_line(0).removeprefix("early ")
+
+
 def test_a_kernel_is_loaded_once(library, calls):
     driver = second_gpu(library, {})
     for blocks in (1, 2):
@@ -74,7 +81,7 @@ def test_a_kernel_is_loaded_once(library, calls):
 
 def test_a_failure_names_the_call_and_restores_the_context(library, calls):
     run = second_gpu(library, {1: 0}).load(LAUNCH._replace(shared_bytes=H100.shared_bytes))
-    with pytest.raises(RuntimeError, match="cuLaunchKernel failed: CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(RuntimeError, match="cuLaunchKernelEx failed: CUDA_ERROR_INVALID_VALUE"):
         run((PARTIAL,), (GRAD, None))
     assert calls()[-2:] == ["push 101", "pop"]
 

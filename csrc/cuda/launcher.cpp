@@ -17,7 +17,23 @@ namespace py = pybind11;
 using Handle = void*;                      // CUcontext, CUmodule, CUfunction or CUstream
 constexpr int kMaxDynamicSharedBytes = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 constexpr int kCaptureModeRelaxed = 2;     // CU_STREAM_CAPTURE_MODE_RELAXED
-constexpr std::size_t kMaxAddresses = 8;
+constexpr int kStartEarly = 6;             // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+constexpr int kCapturesEarlyStarts = 12030;  // The first driver version that does.
+constexpr std::size_t kMaxAddresses = 24;
+
+// CUlaunchAttribute
+struct Attribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+// CUlaunchConfig
+struct Config {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+  Attribute* attributes;
+  unsigned attribute_count;
+};
 
 // One driver entry point. Calling it throws unless the driver reports success.
 template <typename... Args>
@@ -58,6 +74,7 @@ struct Context {
     Call<unsigned>(library, "cuInit")(0);
     Call<int*, int>(library, "cuDeviceGet")(&device, ordinal);
     Call<Handle*, int>(library, "cuDevicePrimaryCtxRetain")(&handle, device);
+    Call<int*>(library, "cuDriverGetVersion")(&version);
   }
 
   static void* open(const std::string& driver) {
@@ -67,6 +84,7 @@ struct Context {
 
   void* library;
   Handle handle = nullptr;
+  int version = 0;
   Call<Handle*> current{library, "cuCtxGetCurrent"};
   Call<Handle> push{library, "cuCtxPushCurrent_v2"};
   Call<Handle*> pop{library, "cuCtxPopCurrent_v2"};
@@ -74,9 +92,7 @@ struct Context {
   Call<Handle*, const void*> load_module{library, "cuModuleLoadData"};
   Call<Handle*, Handle, const char*> get_function{library, "cuModuleGetFunction"};
   Call<Handle, int, int> set_attribute{library, "cuFuncSetAttribute"};
-  Call<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
-       void**>
-      launch{library, "cuLaunchKernel"};
+  Call<const Config*, Handle, void**, void**> launch{library, "cuLaunchKernelEx"};
 };
 
 // Makes a context current for a scope. The autograd thread may have none, and the caller's
@@ -130,15 +146,17 @@ struct Function {
 };
 
 // A launch with everything fixed but the stream and the addresses, which follow `params`.
+// With `early` it may start before the previous one ends; see `follow_previous_launch`.
 class Launch {
  public:
   Launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes,
-         std::string params)
+         std::string params, bool early)
       : function_(std::move(function)),
         blocks_(blocks),
         threads_(threads),
         shared_bytes_(shared_bytes),
-        params_(std::move(params)) {}
+        params_(std::move(params)),
+        early_(early && function_.context->version >= kCapturesEarlyStarts) {}
 
   void operator()(std::uintptr_t stream, const py::args& tensors) {
     std::array<std::uintptr_t, kMaxAddresses> addresses{};
@@ -150,14 +168,18 @@ class Launch {
     // A full queue blocks the launch.
     const py::gil_scoped_release release;
     const ContextScope scope(*function_.context);
-    function_.context->launch(function_.handle, blocks_, 1, 1, threads_, 1, 1, shared_bytes_,
-                              reinterpret_cast<Handle>(stream), arguments.data(), nullptr);
+    Attribute early{kStartEarly, {1}};
+    const Config config{{blocks_, 1, 1}, {threads_, 1, 1},
+                        shared_bytes_,   reinterpret_cast<Handle>(stream),
+                        &early,          early_};
+    function_.context->launch(&config, function_.handle, arguments.data(), nullptr);
   }
 
  private:
   Function function_;
   unsigned blocks_, threads_, shared_bytes_;
   std::string params_;
+  bool early_;
 };
 
 }  // namespace
@@ -168,7 +190,7 @@ void bind_launcher(py::module_& module) {
   py::class_<Function>(module, "CudaFunction")
       .def(py::init<std::shared_ptr<Context>, const std::string&, const std::string&, int>());
   py::class_<Launch>(module, "CudaLaunch")
-      .def(py::init<Function, unsigned, unsigned, unsigned, std::string>())
+      .def(py::init<Function, unsigned, unsigned, unsigned, std::string, bool>())
       .def("__call__", &Launch::operator());
 }
 

@@ -12,6 +12,14 @@ FASTDW_INLINE int block_index() { return blockIdx.x; }
 FASTDW_INLINE int grid_blocks() { return gridDim.x; }
 FASTDW_INLINE void barrier() { __syncthreads(); }
 
+// Begins every kernel. From sm_90 a launch starts while the one before it still runs, which hides
+// its latency: this waits until that one's writes are visible, and lets the next one start.
+FASTDW_INLINE void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 FASTDW_INLINE Shared shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared[];
   return __cvta_generic_to_shared(dynamic_shared);
@@ -77,14 +85,14 @@ FASTDW_INLINE void store_bits_if(u32 wanted, Shared to, Bits<kBytes> bits) {
 #undef FASTDW_STORE_IF
 #undef FASTDW_STORE
 
-// A predicated load from global memory, of data that the launch does not write. Otherwise zeros.
+// A predicated load from global memory, or else zeros.
 template <int kBytes>
 FASTDW_INLINE Bits<kBytes> load_bits_if(u32 wanted, const void* from) {
   Bits<kBytes> bits{};
   u32* word = bits.word;
-#define FASTDW_LOAD(condition, operation, ...)                                                    \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, " condition ", 0; @p ld.global.nc" operation "; }" \
-               : __VA_ARGS__                                                                      \
+#define FASTDW_LOAD(condition, operation, ...)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " condition ", 0; @p ld.global" operation "; }" \
+               : __VA_ARGS__                                                                   \
                : "r"(wanted), "l"(__cvta_generic_to_global(from)))
   if constexpr (kBytes == 2) {
     FASTDW_LOAD("%1", ".u16 %0, [%2]", "+r"(word[0]));

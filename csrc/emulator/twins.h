@@ -13,6 +13,7 @@ int grid_blocks();
 void barrier();
 Shared shared_memory();
 void end_batch();
+inline void follow_previous_launch() {}
 
 namespace emulator {
 

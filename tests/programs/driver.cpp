@@ -58,12 +58,20 @@ int cuModuleGetFunction(std::uintptr_t* function, std::uintptr_t module, const c
 int cuFuncSetAttribute(std::uintptr_t, int attribute, int value) {
   return attribute == 8 ? shared_limit = value, 0 : kInvalidValue;
 }
-int cuLaunchKernel(std::uintptr_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
-                   unsigned by, unsigned bz, unsigned shared, std::uintptr_t stream,
-                   std::int64_t** arguments, void** extra) {
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+struct Config {
+  unsigned gx, gy, gz, bx, by, bz, shared;
+  std::uintptr_t stream;
+  const int* attributes;
+  unsigned count;
+};
+int cuLaunchKernelEx(const Config* c, std::uintptr_t function, std::int64_t** arguments,
+                     void** extra) {
   if (function != current()) return kInvalidContext;
-  if (int(shared) > shared_limit || extra || gy * gz * by * bz != 1) return kInvalidValue;
-  return note("launch", gx, bx, shared, stream, capture_mode, arguments[0][0], arguments[0][3],
-              *arguments[1], *arguments[2], *arguments[3]);
+  if (int(c->shared) > shared_limit || extra || c->gy * c->gz * c->by * c->bz != 1)
+    return kInvalidValue;
+  const bool early = c->count == 1 && c->attributes[0] == 6 && c->attributes[2] == 1;
+  return note(early ? "early launch" : "launch", c->gx, c->bx, c->shared, c->stream, capture_mode,
+              arguments[0][0], arguments[0][3], *arguments[1], *arguments[2], *arguments[3]);
 }
 }

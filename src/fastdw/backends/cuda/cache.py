@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels."""
+"""The disk cache of compiled kernels and of timed choices."""
 
 import hashlib
 import os
@@ -17,22 +17,33 @@ def directory() -> Path:
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, from disk if it is there.
+    """What `build` returns, from disk if it is there."""
+    content = read(key)
+    if content is None:
+        write(key, content := build())
+    return content
 
-    An entry ends with its own digest and appears by an atomic rename, so a damaged one is built
-    again and processes need no lock. A cache that cannot be written only costs time.
-    """
-    path = directory() / hashlib.sha256(key.encode()).hexdigest()
+
+def read(key: str) -> bytes | None:
+    """An entry ends with its own digest, so a damaged one counts as missing."""
     with suppress(OSError):
-        entry = path.read_bytes()
+        entry = _path(key).read_bytes()
         content, digest = entry[:-_DIGEST_BYTES], entry[-_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() == digest:
             return content
-    content = build()
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    """By an atomic rename, so processes need no lock. A cache that refuses only costs time."""
+    path = _path(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             draft.write_bytes(content + hashlib.sha256(content).digest())
             draft.replace(path)
-    return content
+
+
+def _path(key: str) -> Path:
+    return directory() / hashlib.sha256(key.encode()).hexdigest()

@@ -50,6 +50,7 @@ class Driver:
             launch.threads,
             launch.shared_bytes,
             structs.pack(launch.params),
+            self.device.arch >= 90,
         )
         current_stream, index = self._current_stream, self._index
 

@@ -48,6 +48,7 @@ struct Config {{
 {members}
 }};
 FASTDW_KERNEL({self.registers}) {self.symbol}(const {params} params{declared}) {{
+  follow_previous_launch();
   {self.function}<Config>(params{passed});
 }}
 #ifndef __CUDACC__

@@ -1,0 +1,36 @@
+"""The plans that could run a problem on a GPU. The first is the planner's choice."""
+
+from functools import partial
+
+import torch
+
+from fastdw.backends import reference
+from fastdw.backends.cuda import depthwise, separable
+from fastdw.backends.cuda.runtime import Runtime
+from fastdw.backends.cuda.search import Candidates
+from fastdw.backends.cuda.tiles import SHORTLIST_KERNELS
+from fastdw.backends.matmul import Matmul
+from fastdw.backends.plan import Plan
+from fastdw.backends.unfused import Unfused
+from fastdw.problem import Problem
+
+
+def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
+    ranks = range(SHORTLIST_KERNELS**2)
+    if problem.pointwise:
+        # Only 16-bit pixel rows are a plain matrix product; cuDNN's 1x1 kernels cover the rest.
+        plain = problem.channels_last and problem.dtype != torch.float32
+        steps = [Matmul(problem), *([] if forced else [reference.pointwise(problem)])]
+        second = steps[0 if plain else -1]
+        found = {f"cuda {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
+        found |= {
+            f"cuda + {step.name}": partial(_unfused, problem, runtime, step) for step in steps
+        }
+    else:
+        ranks = range(2 * len(ranks))  # Of two families.
+        found = {f"cuda {n}": partial(depthwise.plan, problem, runtime, n) for n in ranks}
+    return found if forced else found | {"torch": partial(reference.plan, problem)}
+
+
+def _unfused(problem: Problem, runtime: Runtime, pointwise: Plan) -> Plan:
+    return Unfused(problem, depthwise.plan(problem.depthwise, runtime), pointwise)
