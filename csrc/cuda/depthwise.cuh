@@ -1,7 +1,7 @@
 // Register-tiled depthwise forward, and the one-pass backward, in either layout.
 // A block stays on one slice of channels, so its threads load their filters once. It walks over
-// tiles through two stages of shared memory: the next tile's copies fly while this one is computed.
-// Every tensor crosses device memory once; only the tiles' halos are read again, from L2.
+// tiles through kStages stages of shared memory: later tiles' copies fly while this one is
+// computed. Every tensor crosses device memory once; only the tiles' halos are read again, from L2.
 #pragma once
 
 #include "patch.cuh"
@@ -17,36 +17,42 @@ struct DepthwiseParams {
   int stage_bytes;
 };
 
-// Reads the block's filters, then calls fetch(stage, tile) one step ahead of compute(stage, tile).
+// Reads the block's filters, then calls fetch(stage, tile) ahead of compute(stage, tile).
 template <typename C, typename Fetch, typename Compute>
 FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C> weight,
                                  Fetch fetch, Compute compute) {
   const Tiling& tiling = p.tiling;
   int index = block_index();
   const int slice = tiling.slices.split(index);
-  Shared stages = shared_memory() + p.zero_bytes;
-  Point tile = tiling.tile(index, slice);
+  const Shared stages = shared_memory() + p.zero_bytes;
+  const Shared last = stages + (C::kStages - 1) * p.stage_bytes;
+  const auto start = [&](Shared stage, int ahead) {
+    const int later = index + ahead * tiling.parts;
+    if (later < tiling.tiles) fetch(stage, tiling.tile(later, slice));
+    end_batch();
+  };
 
-  // The filters borrow the second stage.
+  // The filters borrow the last stage.
+  const Point first = tiling.tile(index, slice);
   C::SourceLayout::clear(p.zero_bytes);
-  Patch<C>::fetch_filters(tiling, stages + p.stage_bytes, weight, tile);
-  fetch(stages, tile);
-  wait_for_copies();
+  Patch<C>::fetch_filters(tiling, last, weight, first);
+#pragma unroll 1
+  for (int i = 0; i < C::kStages - 1; ++i) start(stages + i * p.stage_bytes, i);
+  wait_for_batches<C::kStages - 2>();
   barrier();
   Point place = tiling.place();
   place.channel = least(place.channel, tiling.lanes - 1);
-  patch.read_filters(stages + p.stage_bytes, tile, place);
+  patch.read_filters(last, first, place);
 
 #pragma unroll 1
-  for (int stage = 0; index < tiling.tiles; stage = p.stage_bytes - stage) {
-    // This tile has landed, and no thread still reads the other stage.
-    wait_for_copies();
+  for (Shared stage = stages, free = last; index < tiling.tiles; index += tiling.parts) {
+    // This tile has landed, and no thread still reads the one before it.
+    wait_for_batches<C::kStages - 2>();
     barrier();
-    index += tiling.parts;
-    const Point next = tiling.tile(index, slice);
-    if (index < tiling.tiles) fetch(stages + (p.stage_bytes - stage), next);
-    compute(stages + stage, tile);
-    tile = next;
+    start(free, C::kStages - 1);
+    compute(stage, tiling.tile(index, slice));
+    free = stage;
+    stage = stage == last ? stages : stage + p.stage_bytes;
   }
 }
 

@@ -28,7 +28,7 @@ class Depthwise(Plan):
     def __init__(self, problem: Problem, runtime: Runtime, rank: int = 0) -> None:
         super().__init__(problem)
         self._runtime, self._rank = runtime, rank
-        self._backwards: dict[tuple[bool, ...], _Backward | None] = {}
+        self._backwards: dict[tuple[bool, ...], list[_Step] | None] = {}
         self.name = f"cuda:{planner.family(problem, runtime.device)}"
 
     def prepare(self) -> None:
@@ -46,15 +46,16 @@ class Depthwise(Plan):
     def backward(
         self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
     ) -> Gradients:
-        backward = self._backward(tuple(needs)) if any(needs) else None
-        if backward is None:
+        steps = self._backward(tuple(needs))
+        if steps is None:
             return self._general.backward(grad_output, input, weights, needs)
         grads = self.new_gradients(weights, needs)
-        run, finish = backward
-        sums = finish and finish.new_sums(input)
-        run((aligned(grad_output), aligned(input), aligned(weights[0]), None), (grads[0], sums))
-        if finish:
-            finish.run((sums,), grads[1:])
+        reads = aligned(grad_output), aligned(input), aligned(weights[0]), None
+        for run, writes, finish in steps:
+            sums = finish and finish.new_sums(input)
+            run(reads, (grads[0] if writes else None, sums))
+            if finish:
+                finish.run((sums,), grads[1:])
         return grads
 
     def _choose(self, needs: Needs | None) -> Launch | None:
@@ -67,14 +68,24 @@ class Depthwise(Plan):
         launch = self._choose(None)
         return launch and self._runtime.load(launch)
 
-    def _backward(self, needs: tuple[bool, ...]) -> "_Backward | None":
+    def _backward(self, needs: tuple[bool, ...]) -> "list[_Step] | None":
+        """One pass or, where its sums do not fit in registers, one for each kind."""
         if needs not in self._backwards:
-            launch = self._choose(Needs(*needs))
-            self._backwards[needs] = launch and (
-                self._runtime.load(launch),
-                Finish(self.problem, self._runtime, launch.parts) if any(needs[1:]) else None,
-            )
+            wanted = Needs(*needs)
+            steps = [self._step(wanted)] if any(wanted) else []
+            if not all(steps) and wanted.sums == 2:
+                halves = Needs(True, False, False), wanted._replace(input=False)
+                steps = [*map(self._step, halves)]
+            self._backwards[needs] = [*filter(None, steps)] if all(steps) else None
         return self._backwards[needs]
+
+    def _step(self, needs: Needs) -> "_Step | None":
+        launch = self._choose(needs)
+        return launch and (
+            self._runtime.load(launch),
+            needs.input,
+            Finish(self.problem, self._runtime, launch.parts) if any(needs[1:]) else None,
+        )
 
     @cached_property
     def _general(self) -> Plan:
@@ -95,7 +106,7 @@ class Finish:
         return like.new_empty(self._count, dtype=torch.float32)
 
 
-_Backward = tuple[Runner, Finish | None]
+_Step = tuple[Runner, bool, Finish | None]  # A backward launch, and whether it writes grad_input.
 
 
 class General(Plan):

@@ -97,7 +97,7 @@ def _option(
     warps, depth = tile.threads // WARP, tile.counts.channel * patch.vec
     shares, down, across = _shares(warps, problem.pointwise, depth)
     outputs = shares.down * down * MATRIX
-    estimate = patch.registers(problem.channels_last) + 8 * down * across + 12
+    estimate = patch.registers(problem.channels_last, 1 + needs_input) + 8 * down * across + 12
     if not (registers := device.register_cap(estimate)):
         return None
 

@@ -143,14 +143,13 @@ class Patch(NamedTuple):
         writes = self.pixels * (3 + self.owned_vec / 2 if channels_last else 3 * self.owned_vec)
         return self.multiply_adds + reads + writes
 
-    def registers(self, channels_last: bool) -> int:
-        """An estimate; `runtime.unspilled` has the last word."""
-        backward = self.rows.backward
+    def registers(self, channels_last: bool, sums: int = 1) -> int:
+        """An estimate for one or two kinds of sums; `runtime.unspilled` has the last word."""
         resident = (
             self.weights + self.filters + self.rows.ring * self.columns.patch * self.owned_vec
         )
         row = min(self.columns.window, 16) * (self.source_vec + (not channels_last))
-        return resident * (1 + backward) + row + 36
+        return resident * sums + row + 36
 
     def config(self, problem: Problem) -> Config:
         return {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from fastdw.activations import CODES
@@ -16,6 +16,7 @@ from fastdw.problem import Problem
 
 BLOCK_SIZES = (128, 256)
 PATCHES = 0
+STAGES = (2,)
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
 
@@ -27,18 +28,23 @@ class Needs(NamedTuple):
     weight: bool
     bias: bool
 
+    @property
+    def sums(self) -> int:
+        return self.input + (self.weight or self.bias)
+
 
 def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
     if patches.is_tileable(problem):
-        for patch in _patches(problem, device, backward=needs is not None):
-            for tile in _tiles(problem, patch):
-                if option := _option(problem, device, needs, patch, tile):
+        for patch in _patches(problem, device, needs):
+            for tile, stages in product(_tiles(problem, patch), STAGES):
+                if option := _option(problem, device, needs, patch, tile, stages):
                     yield option
 
 
-def _patches(problem: Problem, device: Device, backward: bool) -> list[Patch]:
+def _patches(problem: Problem, device: Device, needs: Needs | None) -> list[Patch]:
     """The cheapest patches that leave a processor enough threads."""
     size, channels_last = problem.dtype.itemsize, problem.channels_last
+    backward, sums = needs is not None, needs.sums if needs else 1
     # A small problem takes small patches, to reach every processor.
     elements = math.prod(problem.input_shape if backward else problem.output_shape)
     largest = 16 if elements < 32 * 256 * device.processors else math.inf
@@ -52,7 +58,7 @@ def _patches(problem: Problem, device: Device, backward: bool) -> list[Patch]:
     possible = [
         patch
         for patch in patches.candidates(problem, backward)
-        if device.register_cap(patch.registers(channels_last))
+        if device.register_cap(patch.registers(channels_last, sums))
     ]
     good = (
         patch
@@ -90,7 +96,7 @@ def _tiles(problem: Problem, patch: Patch) -> Iterator[Tile]:
 
 
 def _option(
-    problem: Problem, device: Device, needs: Needs | None, patch: Patch, tile: Tile
+    problem: Problem, device: Device, needs: Needs | None, patch: Patch, tile: Tile, stages: int
 ) -> Option | None:
     shapes = tiles.input_shape(problem), tiles.output_shape(problem)
     source_shape, owned_shape = shapes[::-1] if needs else shapes
@@ -105,11 +111,13 @@ def _option(
     )
     stage_bytes = max(source.bytes + reads_input * owned.bytes, filter_bytes)
     zero_bytes = max(source.zero_bytes, reads_input * owned.zero_bytes)
-    results = zero_bytes + 2 * stage_bytes
+    results = zero_bytes + stages * stage_bytes
     sums = adds * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
     shared_bytes = max(results + writes * owned.result_bytes, sums)
 
-    registers = device.register_cap(patch.registers(problem.channels_last))
+    registers = device.register_cap(
+        patch.registers(problem.channels_last, needs.sums if needs else 1)
+    )
     resident = device.resident_blocks(tile.threads, registers, shared_bytes)
     if not resident or tile.tiles >= 2**30 or not (source.is_addressable and owned.is_addressable):
         return None
@@ -120,7 +128,7 @@ def _option(
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": owned.layout}
-    config["kBackward"] = needs is not None
+    config |= {"kBackward": needs is not None, "kStages": stages}
     if needs:
         config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds, "kNeedsBias": needs.bias}
     else:
