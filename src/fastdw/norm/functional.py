@@ -1,0 +1,122 @@
+"""BatchNorm, a residual and an activation as one step, after any layer."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from fastdw import activations
+from fastdw.norm import ops, reference
+from fastdw.norm.problem import Operands
+
+_KINDS = (nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm3d)
+
+
+def batch_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    num_batches_tracked: Tensor | None = None,
+    moments: Tensor | None = None,
+) -> Tensor:
+    """`activation(F.batch_norm(...) + residual)`, which saves neither sum nor result for backward.
+
+    The leading arguments are those of `torch.nn.functional.batch_norm`.
+
+    Args:
+        momentum: None keeps a cumulative average, over `num_batches_tracked`.
+        activation: None, "relu", "relu6", "silu", "hardswish" or "gelu".
+        residual: Has the shape of `input`.
+        num_batches_tracked: An int64 count, to which training adds one.
+        moments: Spares training its statistics pass. It is float32, (channels, parts, 3), and holds
+            the count, the mean and the sum of squared deviations of each part of a channel of
+            `input`. The parts cover the channel once; an empty one is three zeros.
+    """
+    if type(input) is not Tensor and isinstance(input, Proxy):  # FX is tracing.
+        leading = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+        named = {"residual": residual, "num_batches_tracked": num_batches_tracked}
+        return handle_torch_function(
+            batch_norm_act, leading, *leading, activation=activation, moments=moments, **named
+        )
+    operands = Operands(
+        input, residual, weight, bias, running_mean, running_var, num_batches_tracked, moments
+    )
+    return ops.normalize(operands, (training, momentum, eps, activation))
+
+
+def apply_norm(
+    norm: nn.Module,
+    input: Tensor,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    moments: Tensor | None = None,
+) -> Tensor:
+    """`activation(norm(input) + residual)`, in one step if `norm` is an ordinary BatchNorm.
+
+    Any other module is called: a subclass, one with hooks, or a SyncBatchNorm in training.
+    """
+    if is_ordinary(norm) and not isinstance(input, Proxy):
+        return fused_forward(norm, input, activation, residual, moments)
+    activation = activations.checked("activation", activation)
+    return reference.finished(norm(input), residual, activation)
+
+
+def fused_forward(
+    norm: Any,
+    input: Tensor,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    moments: Tensor | None = None,
+) -> Tensor:
+    """`batch_norm_act` on a module's tensors and settings, as `nn.BatchNorm2d.forward` reads them.
+
+    It does not call the module, so a subclass's `forward` may be made of it.
+    """
+    if type(input) is Tensor:
+        norm._check_input_dim(input)
+    mean, variance, batches, training, momentum = tracking(norm)
+    return batch_norm_act(
+        *(input, mean, variance, norm.weight, norm.bias, training, momentum, norm.eps),
+        activation=activation,
+        residual=residual,
+        num_batches_tracked=batches,
+        moments=moments,
+    )
+
+
+def tracking(norm: Any) -> tuple[Any, Any, Any, bool, float | None]:
+    """The running mean, variance and count that a call uses, whether it takes the batch's
+    statistics, and its momentum.
+    """
+    if not norm.training:
+        mean = norm.running_mean
+        return (None, None, None, True, 0.0) if mean is None else (mean, norm.running_var, None, False, 0.0)
+    if not norm.track_running_stats:
+        return None, None, None, True, 0.0
+    batches, momentum = norm.num_batches_tracked, norm.momentum
+    momentum = 0.0 if momentum is None and batches is None else momentum
+    return norm.running_mean, norm.running_var, batches, True, momentum
+
+
+def is_ordinary(norm: nn.Module) -> bool:
+    """Whether reading the module's tensors does what calling it would."""
+    kind = type(norm)
+    return (kind in _KINDS or (kind is nn.SyncBatchNorm and not norm.training)) and is_unhooked(norm)
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )

@@ -1,0 +1,80 @@
+"""What a backend hands back for a BatchNorm, and the choice of that backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastdw import dispatch
+from fastdw.backends.plan import Gradients, require_kernel_support
+from fastdw.errors import BackendError, BackendMissingError
+from fastdw.norm.problem import TABLE_ROWS, Norm, Operands
+
+Chosen = TypeVar("Chosen")
+
+
+class NormPlan(ABC):
+    """Data tensors are dense in the problem's layout and not empty; the others are contiguous."""
+
+    def __init__(self, norm: Norm) -> None:
+        self.norm = norm
+        self._floats = {"dtype": torch.float32, "device": norm.device}
+        self._parameters = {"dtype": norm.parameter_dtype, "device": norm.device}
+
+    @abstractmethod
+    def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
+        """The output, and the table if it `keeps` one. Training updates the running statistics."""
+
+    @abstractmethod
+    def backward(
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        residual: Tensor | None,
+        table: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        """The gradients of the input, the residual, the weight and the bias.
+
+        The residual, and its gradient, are there exactly if the problem `gates_residual`.
+        """
+
+    def new_floats(self, *shape: int) -> Tensor:
+        options: Any = self._floats
+        return torch.empty(*shape, **options)
+
+    def new_table(self) -> Tensor:
+        return self.new_floats(TABLE_ROWS, self.norm.shape[1])
+
+    def new_parameter(self, needed: bool) -> Tensor | None:
+        options: Any = self._parameters
+        return torch.empty(self.norm.shape[1], **options) if needed else None
+
+
+def choose(device: torch.device, planners: Mapping[str, Callable[[], Chosen]]) -> Chosen | None:
+    """The plan of the forced backend, or else of the device's own. None stands for torch."""
+    forced = dispatch.forced_backend()
+    if forced is not None:
+        dispatch._check_name(forced, "FASTDW_BACKEND")
+    name = forced if forced in (*planners, "torch") else device.type
+    try:
+        return planners[name]() if name in planners else None
+    except BackendError as error:
+        if name == forced:
+            raise type(error)(f"the {forced} backend cannot run this call: {error}") from error
+        if isinstance(error, BackendMissingError):
+            dispatch._warn_once(
+                f"fastdw is using torch's BatchNorm in place of its {name} kernels: {error}"
+            )
+        return None
+
+
+def require_support(norm: Norm, device_type: str) -> None:
+    problem: Any = norm  # Its device and dtype are all that is read.
+    require_kernel_support(problem, device_type)
+    if norm.parameter_dtype is None:
+        raise BackendError("it takes BatchNorm's parameters and statistics in one dtype")
+    if (norm.settings.momentum or 0) < 0:
+        raise BackendError("it takes no negative momentum")
