@@ -21,7 +21,7 @@ target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 
 # The CPU microkernels, once for each instruction set. Further arguments are compiler flags.
 function(add_cpu_kernels isa lanes registers)
-  add_library(${isa} OBJECT csrc/cpu/kernels/build.cpp)
+  add_library(${isa} OBJECT csrc/cpu/kernels/build.cpp csrc/cpu/kernels/build_norm.cpp)
   target_compile_definitions(${isa} PRIVATE
     FASTDW_ISA=${isa} FASTDW_LANES=${lanes} FASTDW_REGISTERS=${registers})
   target_compile_options(${isa} PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=off ${ARGN})

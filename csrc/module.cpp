@@ -3,10 +3,12 @@
 
 namespace fastdw {
 void bind_cpu(pybind11::module_& module);
+void bind_cpu_norm(pybind11::module_& module);
 void bind_launcher(pybind11::module_& module);
 }  // namespace fastdw
 
 PYBIND11_MODULE(_C, module) {
   fastdw::bind_cpu(module);
+  fastdw::bind_cpu_norm(module);
   fastdw::bind_launcher(module);
 }

@@ -94,7 +94,7 @@ enum : int { kMean, kVariance, kScale, kBias, kTableRows };
 // What the steps that run once for each channel need. A team of lanes takes a channel.
 struct ChannelParams {
   int channels, parts, team;
-  float count;  // Values in a channel.
+  float population;  // Values in a channel.
   float eps;
   float momentum;  // Negative for a cumulative average.
 };
@@ -149,13 +149,13 @@ FASTDW_INLINE void finish_moments(const ChannelParams& p, const float* moments, 
   const Moments total = team.merged<Moments>(p, moments);
   if (!team.leads) return;
 
-  const float spread = total.field[2] / p.count;
+  const float spread = total.field[2] / p.population;
   const float row[] = {total.field[1], spread, gain * inverse_deviation(spread, p.eps), shift};
   for_each<kTableRows>([&](int i) { store(table + i64(i) * p.channels + team.channel, row[i]); });
   const i64 seen = i64(bits.word[1]) << 32 | bits.word[0];
   if (mean) {
     const float share = p.momentum < 0.0f ? 1.0f / float(seen) : p.momentum;
-    const float unbiased = total.field[2] / (p.count - 1.0f);
+    const float unbiased = total.field[2] / (p.population - 1.0f);
     store(mean + team.channel, multiply_add(share, row[kMean], (1.0f - share) * old[0]));
     store(variance + team.channel, multiply_add(share, unbiased, (1.0f - share) * old[1]));
   }

@@ -127,7 +127,7 @@ FASTDW_INLINE void finish_sums(const ChannelParams& p, const float* sums, const 
   const float scale = team.read(table + i64(kScale) * p.channels, 0.0f);
   const Sums<2> total = team.merged<Sums<2>>(p, sums);
   if (!team.leads) return;
-  const float inverse = inverse_deviation(variance, p.eps), share = scale / p.count;
+  const float inverse = inverse_deviation(variance, p.eps), share = scale / p.population;
   store(slopes + team.channel, share * total.field[0]);
   store(slopes + p.channels + team.channel, share * inverse * (inverse * total.field[1]));
   if (grad_weight) store(grad_weight + team.channel, inverse * total.field[1]);
@@ -165,6 +165,33 @@ FASTDW_INLINE void norm_backward(const WalkParams& p, In<C> grad_output, In<C> i
         });
         walk.write(grad_input, spot, results);
       });
+}
+
+struct FoldParams {
+  int weights;
+  Divisor filter;  // Its weights.
+  float eps;
+};
+
+// Folds frozen statistics into a convolution. C gives T, P and W. Both biases and `gain` may be
+// null.
+template <typename C>
+FASTDW_INLINE void fold_norm(const FoldParams& p, const typename C::W* weight,
+                             const typename C::W* bias, Parameter<C> mean, Parameter<C> variance,
+                             Parameter<C> gain, Parameter<C> shift, Out<C> folded_weight,
+                             Out<C> folded_bias) {
+  const int at = block_index() * block_threads() + thread_index();
+  if (at >= p.weights) return;
+  int channel = at;
+  const bool leads = p.filter.split(channel) == 0;
+  const auto read = [&](auto* tensor, float otherwise) {
+    return tensor ? load(tensor + channel) : otherwise;
+  };
+  const float gap = read(bias, 0.0f) - load(mean + channel), start = read(shift, 0.0f);
+  const float value = load(weight + at);
+  const float scale = read(gain, 1.0f) * inverse_deviation(load(variance + channel), p.eps);
+  store(folded_weight + at, value * scale);
+  if (leads) store(folded_bias + channel, multiply_add(gap, scale, start));
 }
 
 }  // namespace fastdw

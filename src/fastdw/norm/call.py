@@ -15,11 +15,12 @@ from fastdw.backends.plan import Gradients
 from fastdw.errors import ArgumentError
 from fastdw.memo import guard
 from fastdw.norm import reference
+from fastdw.norm.cpu import CpuNorm
 from fastdw.norm.cuda import CudaNorm
 from fastdw.norm.plan import NormPlan, choose
 from fastdw.norm.problem import MEAN, TABLE_ROWS, VARIANCE, Norm, Operands, Settings, describe
 
-_PLANS: dict[str, Callable[[Norm], NormPlan]] = {"cuda": CudaNorm}
+_PLANS: dict[str, Callable[[Norm], NormPlan]] = {"cuda": CudaNorm, "cpu": CpuNorm}
 
 
 class Call:
@@ -33,7 +34,7 @@ class Call:
         # Whether a backward pass's tensors are like those of one that needed no copies.
         self.is_routine: Callable[..., bool] = lambda *_: False
         planners = {name: partial(plan, norm) for name, plan in _PLANS.items()}
-        chosen = choose(norm.device, planners) if norm.count * norm.channels else None
+        chosen = choose(norm.device, planners) if norm.population * norm.channels else None
         self.has_kernels = chosen is not None
         self._plan = chosen or reference.Reference(norm)
 
@@ -49,7 +50,9 @@ class Call:
                 buffer.copy_(updated)
         return results
 
-    def backward(self, tensors: Sequence[Tensor], needs: Sequence[bool], routine: bool) -> Gradients:
+    def backward(
+        self, tensors: Sequence[Tensor], needs: Sequence[bool], routine: bool
+    ) -> Gradients:
         """Takes the table, the output's gradient, the input and any residual that is gated."""
         table, grad_output, input, *rest = tensors if routine else self._for_backward(tensors)
         return self._plan.backward(grad_output, input, rest[0] if rest else None, table, needs)
@@ -103,8 +106,9 @@ class FastdwBatchNorm(Function):
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         call, needs = ctx.call, ctx.needs_input_grad[2:]
         table, input, residual, _, _ = saved = ctx.saved_tensors
-        tensors = (table, grad_output, input)
-        tensors = tensors if residual is None else (*tensors, residual)
+        tensors = [table, grad_output, input]
+        if residual is not None:
+            tensors.append(residual)
         routine = call.is_routine(*tensors)
         if torch.is_grad_enabled() or not (routine or all(map(is_plain, tensors))):
             grads = differentiable_gradients(call.norm, grad_output, saved, needs)

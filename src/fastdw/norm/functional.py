@@ -99,7 +99,11 @@ def tracking(norm: Any) -> tuple[Any, Any, Any, bool, float | None]:
     """
     if not norm.training:
         mean = norm.running_mean
-        return (None, None, None, True, 0.0) if mean is None else (mean, norm.running_var, None, False, 0.0)
+        return (
+            (None, None, None, True, 0.0)
+            if mean is None
+            else (mean, norm.running_var, None, False, 0.0)
+        )
     if not norm.track_running_stats:
         return None, None, None, True, 0.0
     batches, momentum = norm.num_batches_tracked, norm.momentum
@@ -110,7 +114,9 @@ def tracking(norm: Any) -> tuple[Any, Any, Any, bool, float | None]:
 def is_ordinary(norm: nn.Module) -> bool:
     """Whether reading the module's tensors does what calling it would."""
     kind = type(norm)
-    return (kind in _KINDS or (kind is nn.SyncBatchNorm and not norm.training)) and is_unhooked(norm)
+    return (kind in _KINDS or (kind is nn.SyncBatchNorm and not norm.training)) and is_unhooked(
+        norm
+    )
 
 
 def is_unhooked(module: nn.Module) -> bool:

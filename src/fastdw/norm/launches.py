@@ -41,9 +41,15 @@ class ChannelParams(NamedTuple):
     channels: int
     parts: int
     team: int
-    count: float  # type: ignore[assignment]
+    population: float
     eps: float
     momentum: float
+
+
+class FoldParams(NamedTuple):
+    weights: int
+    filter: Divisor
+    eps: float
 
 
 class Pass(NamedTuple):
@@ -102,9 +108,22 @@ def per_channel(header: str, function: str, tensors: int, norm: Norm, parts: int
     team = min(WARP, 1 << (parts - 1).bit_length())
     _, momentum, eps, _ = norm.settings
     params = ChannelParams(
-        norm.channels, parts, team, norm.count, eps, -1.0 if momentum is None else momentum
+        norm.channels, parts, team, norm.population, eps, -1.0 if momentum is None else momentum
     )
-    return Launch(kernel, ceil_div(norm.channels * team, CHANNEL_THREADS), CHANNEL_THREADS, 0, params)
+    return Launch(
+        kernel, ceil_div(norm.channels * team, CHANNEL_THREADS), CHANNEL_THREADS, 0, params
+    )
+
+
+def fold(norm: Norm, weight_dtype: torch.dtype) -> Launch:
+    """`norm` describes the weight as one image, whose channels are its filters."""
+    dtypes = {"T": norm.dtype, "P": parameter_dtype(norm), "W": weight_dtype}
+    config = tuple((name, TYPE_NAMES[dtype]) for name, dtype in dtypes.items())
+    params = FoldParams(
+        norm.channels * norm.population, divisor(norm.population), norm.settings.eps
+    )
+    kernel = Kernel("norm.cuh", "fold_norm", FoldParams, 8, config, 32)
+    return Launch(kernel, ceil_div(params.weights, THREADS), THREADS, 0, params)
 
 
 def parameter_dtype(norm: Norm) -> torch.dtype:
@@ -129,7 +148,7 @@ def whole_waves(slices: int, most: int, capacity: int) -> int:
 def geometry(norm: Norm) -> tuple[WalkParams, bool, bool]:
     """The walk before it is cut into parts, whether it goes by planes, and whether it is ragged."""
     vector, plane, channels = 16 // norm.dtype.itemsize, norm.plane, norm.channels
-    elements = norm.count * channels
+    elements = norm.population * channels
     unit = vector // math.gcd(plane, vector)  # The fewest planes that make whole vectors.
     unit_lanes = unit * plane // vector
     by_planes = unit_lanes > THREADS or (unit == 1 and unit_lanes >= LONG_PLANE_VECTORS)
@@ -150,10 +169,22 @@ def geometry(norm: Norm) -> tuple[WalkParams, bool, bool]:
     if max(items, row, plane, channels) >= 2**30:
         raise BackendError(f"a BatchNorm of shape {norm.shape} has an axis that is too long")
     params = WalkParams(
-        *(elements, divisor(channels), divisor(plane)),
-        *(divisor(ceil_div(copies * channels, slice_planes)), 1, items, False),
-        *(divisor(lanes), THREADS // lanes, divisor(vectors), row, copies, slice_planes),
-        *(pitch, team, norm.settings.eps),
+        elements=elements,
+        channels=divisor(channels),
+        plane=divisor(plane),
+        slices=divisor(ceil_div(copies * channels, slice_planes)),
+        parts=1,
+        items=items,
+        reversed=False,
+        lanes=divisor(lanes),
+        groups=THREADS // lanes,
+        vectors=divisor(vectors),
+        row=row,
+        copies=copies,
+        slice_planes=slice_planes,
+        pitch=pitch,
+        team=team,
+        eps=norm.settings.eps,
     )
     return params, by_planes, ragged
 

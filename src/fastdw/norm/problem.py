@@ -49,7 +49,7 @@ class Norm(NamedTuple):
         return self.shape[1]
 
     @property
-    def count(self) -> int:
+    def population(self) -> int:
         """The values of one channel."""
         return self.shape[0] * math.prod(self.shape[2:])
 

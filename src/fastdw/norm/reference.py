@@ -1,6 +1,6 @@
 """BatchNorm, a residual and an activation in torch's operators, which take every tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,17 +9,6 @@ from fastdw import activations
 from fastdw.backends.plan import Gradients
 from fastdw.norm.plan import NormPlan
 from fastdw.norm.problem import MEAN, VARIANCE, Operands, Settings
-
-_ATEN = torch.ops.aten
-# Each can itself be differentiated.
-_GRADIENTS: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
-    None: lambda grad, z: grad,
-    "relu": lambda grad, z: _ATEN.threshold_backward(grad, z, 0),
-    "relu6": lambda grad, z: _ATEN.hardtanh_backward(grad, z, 0, 6),
-    "silu": lambda grad, z: grad * z.sigmoid() * (1 + z * (1 - z.sigmoid())),
-    "hardswish": _ATEN.hardswish_backward,
-    "gelu": _ATEN.gelu_backward,
-}
 
 
 def finished(value: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
@@ -88,7 +77,7 @@ class Reference(NormPlan):
         training, momentum, eps, activation = self.norm.settings
         if training:
             table = batch_table(input, weight, bias, eps)
-            track(operands[4:7], table[MEAN], table[VARIANCE], self.norm.count, momentum)
+            track(operands[4:7], table[MEAN], table[VARIANCE], self.norm.population, momentum)
         else:
             assert mean is not None and variance is not None
             table = make_table(mean, variance, weight, bias, eps)
@@ -109,10 +98,11 @@ class Reference(NormPlan):
         centre, variance, scale, shift = _spread(table, input)
         gap, inverse = input - centre, (variance + eps).rsqrt()
         z = finished(gap * scale + shift, residual, None)
-        grad = _GRADIENTS[activation](grad_output.to(z.dtype), z)
+        grad = grad_output.to(z.dtype)
+        grad = grad if activation is None else activations.gradient(activation, z, grad)
         to_bias = grad.sum(_pixel_axes(input), keepdim=True)
         to_weight = (grad * gap).sum(_pixel_axes(input), keepdim=True) * inverse
-        pull = (to_bias + gap * inverse * to_weight) / norm.count if training else 0
+        pull = (to_bias + gap * inverse * to_weight) / norm.population if training else 0
         return (
             (scale * (grad - pull)).to(input.dtype) if needs[0] else None,
             None if residual is None else grad.to(input.dtype),

@@ -1,0 +1,59 @@
+// The BatchNorm microkernels of one instruction set. Like kernels.h, it must define no function.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace fastdw::cpu {
+
+// What is known of a channel: z = (x - centre) * factor + shift, and the input's gradient is
+// factor * g - offset - slope * (x - centre), where g is the gradient of z.
+enum Coefficient { kCentre, kFactor, kShift, kOffset, kSlope, kCoefficients };
+
+// What a pass adds up: x - pivot and its square, or g and g * (x - centre).
+enum Sum { kPlain, kWeighted, kPivot, kSums };
+
+// `rows` runs of `length` elements, one after the other. In a *plane* all have one channel, and so
+// one of each coefficient and sum. Otherwise each column has its own, and they are padded by a
+// vector. Either way, `step` floats lie between one kind and the next.
+struct Stretch {
+  const void *input, *residual, *grad;  // The residual may be null.
+  void* result;
+  Index rows, length;
+  Activation activation;
+  const float* coefficients;
+  float* sums;
+  Index step;
+};
+
+enum class NormPass {
+  kMoments,
+  kForward,
+  kSums,  // With a residual, its result is g.
+  kBackward,
+  kFrozenBackward
+};
+constexpr int kNormPasses = 5;
+
+constexpr int kBranches = 3;
+
+// One output row of ACNet's branches, for one block of channels. Every float here is a block.
+struct BranchRow {
+  const float* source;
+  float* grad;           // Laid out as `source`. May be null.
+  const Index* offsets;  // Where each tap of each branch lies for the first column.
+  const Index* taps;     // Of each branch.
+  Index columns, step;
+  const float* weights;       // By tap.
+  const float* coefficients;  // By branch, then Coefficient.
+  float* sums;                // Moments by branch, then Sum; gradients by tap.
+  bool first;                 // Whether the sums start here.
+};
+
+struct NormKernels {
+  void (*passes[kNormPasses][3][2])(const Stretch&);  // By Dtype, then columns or a plane.
+  void (*branch_moments)(const BranchRow&);
+  // A branch's output y has the gradient -offset - slope * (y - centre).
+  void (*branch_gradients)(const BranchRow&);
+};
+
+}  // namespace fastdw::cpu

@@ -1,0 +1,61 @@
+"""BatchNorm on the `cpu` backend: one native call each way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdw.activations import CODES
+from fastdw.backends import cpu
+from fastdw.backends.plan import Gradients, addresses
+from fastdw.norm.plan import NormPlan, require_support
+from fastdw.norm.problem import Norm, Operands
+
+
+def dtype_code(dtype: Any) -> int:
+    return cpu._DTYPES.index(dtype)
+
+
+def statistics(norm: Norm) -> Any:
+    """The native steps that run once for each channel."""
+    require_support(norm, "cpu")
+    _, momentum, eps, _ = norm.settings
+    return cpu._native().CpuStatistics(
+        *(cpu.instruction_set(), dtype_code(norm.parameter_dtype), norm.channels, norm.population),
+        *(-1 if momentum is None else momentum, eps),
+    )
+
+
+class CpuNorm(NormPlan):
+    def __init__(self, norm: Norm) -> None:
+        super().__init__(norm)
+        training, _, _, activation = norm.settings
+        shared = statistics(norm)
+        operator = cpu._native().CpuNorm(
+            shared, dtype_code(norm.dtype), norm.plane, bool(training), CODES[activation]
+        )
+        self._forward, self._backward = operator.forward, operator.backward
+
+    def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
+        output, table = torch.empty_like(operands[0]), self.new_table() if keeps else None
+        parts = 0 if operands[7] is None else operands[7].shape[1]
+        self._forward(parts, *addresses(*operands, output, table))
+        return output, table
+
+    def backward(
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        residual: Tensor | None,
+        table: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        grads = (
+            torch.empty_like(input) if needs[0] else None,
+            None if residual is None else torch.empty_like(input),
+            self.new_parameter(needs[2]),
+            self.new_parameter(needs[3]),
+        )
+        self._backward(*addresses(grad_output, input, residual, table, *grads))
+        return grads

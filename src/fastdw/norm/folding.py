@@ -1,0 +1,78 @@
+"""Folds frozen statistics into a convolution's weight and bias, anew at every call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdw import dispatch
+from fastdw.backends import cuda
+from fastdw.norm import launches, reference
+from fastdw.norm.call import lookup_key
+from fastdw.norm.ops import is_eager
+from fastdw.norm.plan import choose, require_support
+from fastdw.norm.problem import Norm, Settings
+
+Folded = tuple[Tensor, Tensor]
+_calls: Any = dispatch.calls
+
+
+def folded(weight: Tensor, bias: Tensor | None, norm: Any, dtype: torch.dtype) -> Folded:
+    """The weight and bias, in `dtype`, of the convolution followed by `norm` in eval mode.
+
+    Nothing is recorded for autograd, so the caller must not need gradients.
+    """
+    tensors = (weight, bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    if torch.compiler.is_compiling():
+        return through_torch(tensors, norm.eps, dtype)
+    key, given = lookup_key(tensors, "fold", norm.eps, dtype)
+    if (fold := _calls.get(key, given)) is None:
+        if not is_eager(tensors):
+            return through_torch(tensors, norm.eps, dtype)
+        fold = _calls.put(key, given, _plan(tensors, norm.eps, dtype))
+    return fold(tensors, norm.eps, dtype)
+
+
+def through_torch(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Folded:
+    weight, bias, mean, variance, gain, shift = tensors
+    scale = (reference.widened(variance) + eps).rsqrt()
+    scale = scale if gain is None else scale * gain
+    offset = -scale * mean if bias is None else scale * (reference.widened(bias) - mean)
+    offset = offset if shift is None else offset + shift
+    return (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(dtype), offset.to(dtype)
+
+
+def _plan(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Callable[..., Folded]:
+    """On a GPU, one launch in place of torch's seven. Tensors that it does not take go to torch."""
+    weight, bias, mean, *_ = tensors
+    given = [tensor for tensor in tensors if tensor is not None]
+    if not (
+        all(tensor.device == weight.device for tensor in given)
+        and all(tensor.shape == weight.shape[:1] for tensor in given[1:])
+        and all(tensor.is_contiguous() for tensor in given)
+        and all(tensor is None or tensor.dtype == mean.dtype for tensor in tensors[2:])
+        and (bias is None or bias.dtype == weight.dtype)
+        and {weight.dtype, mean.dtype} <= {dtype, torch.float32}
+        and 0 < weight.numel() < 2**31
+    ):
+        return through_torch
+
+    def on_cuda() -> Callable[..., Folded]:
+        settings = Settings(False, 0.0, eps, None)
+        shape = (1, len(weight), weight[0].numel())
+        norm = Norm(
+            weight.device, dtype, mean.dtype, shape, torch.contiguous_format, False, settings
+        )
+        require_support(norm, cuda.device_type())
+        run = cuda.runtime_for(weight.device).load(launches.fold(norm, weight.dtype))
+
+        def fold(tensors: tuple[Any, ...], eps: float, dtype: torch.dtype) -> Folded:
+            weight, mean = tensors[0], tensors[2]
+            results = torch.empty_like(weight, dtype=dtype), torch.empty_like(mean, dtype=dtype)
+            run(tensors, results)
+            return results
+
+        return fold
+
+    return choose(weight.device, {"cuda": on_cuda}) or through_torch
