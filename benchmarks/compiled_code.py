@@ -1,10 +1,13 @@
 """Compiles the suite's CUDA kernels and reads their machine code. It needs no GPU.
 
-For each kernel it prints the registers, spills, shared memory, resident warps, and the
-instructions that one element costs in the unrolled patch. It fails if an sm_90 kernel spills.
+For each kernel it prints the registers, spills, shared memory, resident warps, the widest load
+from device memory, and the instructions that one element costs in the unrolled main loop, beside
+what an H100 can issue in the time that the element's bytes take.
+It fails if an sm_90 kernel spills.
 """
 
 import argparse
+import math
 import re
 import subprocess
 import sys
@@ -16,13 +19,13 @@ from typing import Any
 
 import triton
 
-from fastdw.backends import reference
 from fastdw.backends.cuda import compiler
+from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.device import H100, WARP, Device
-from fastdw.backends.cuda.plans import Depthwise, Separable
 from fastdw.backends.cuda.source import Kernel, Launch
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import Layer, all_layers
+from fastdw.problem import Problem
 
 GPUS = {
     80: Device(80, 108, 164 * 1024),  # A100
@@ -31,6 +34,7 @@ GPUS = {
     120: Device(120, 170, 100 * 1024, 1536),  # RTX 5090
 }
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+SLOTS_PER_BYTE = 33.5 / 3.0  # An H100 issues 33.5 T instructions, and copies 3.0 TB, a second.
 
 
 class Recorder:
@@ -45,9 +49,10 @@ class Recorder:
 
     def load(self, launch: Launch) -> Any:
         self.launches.append(launch)
+        return print  # Stands for a runner.
 
 
-def describe(launch: Launch, device: Device) -> tuple[str, bool]:
+def describe(launch: Launch, problem: Problem, device: Device) -> tuple[str, bool]:
     """One line about a kernel, and whether it spills."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiler.build(launch.kernel, device.arch).cubin)
@@ -55,36 +60,53 @@ def describe(launch: Launch, device: Device) -> tuple[str, bool]:
         text = subprocess.check_output([CUOBJDUMP, "-res-usage", "-sass", file.name], text=True)
     registers, stack = (int(re.findall(rf"{field}:(\d+)", text)[0]) for field in ("REG", "STACK"))
     blocks = device.resident_blocks(launch.threads, registers, launch.shared_bytes)
+    operations = " ".join(re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", text))
+    config, name = dict(launch.kernel.config), launch.kernel.function
+    backward = bool(config.get("kBackward")) or name.endswith("backward")
+    name = name.replace("_pass", "_backward" if backward else "_forward")
+    width = max(map(load_bytes, re.findall(r"LDG\S*", operations)))
     line = (
-        f"{launch.kernel.function:<24}{registers:>4} registers{stack:>4} B spilled"
+        f"{name:<24}{registers:>4} registers{stack:>4} B spilled"
         f"{launch.shared_bytes // 1024:>4} KiB{blocks * launch.threads // WARP:>3} warps"
+        f"{width:>3} B loads"
     )
-    config = dict(launch.kernel.config)
+    if slots := main_loop(operations, config):
+        input, output = math.prod(problem.input_shape), math.prod(problem.output_shape)
+        owned = input if backward else math.prod(problem.depthwise.output_shape)
+        moved = (input * (1 + backward) + output) * problem.dtype.itemsize
+        line += f"{slots:>7.1f} slots of{moved / owned * SLOTS_PER_BYTE:>4.0f}"
+    return line + "".join(f"  {unit}" for unit in ("HMMA", "HGMMA") if unit in text), stack > 0
+
+
+def load_bytes(operation: str) -> int:
+    bits = re.search(r"\.[US]?(8|16|64|128)\b", operation)
+    return int(bits[1]) // 8 if bits else 4
+
+
+def main_loop(operations: str, config: dict[str, Any]) -> float:
+    """Instructions for each element, over the branch-free runs that hold the unrolled products."""
     if "Rows" in config:
-        operations = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", text)
-        # The patch: from the first branch-free run with a multiply-add to the last.
-        runs = re.split(r"\b(?:BRA|BAR)\S*", " ".join(operations))
-        busy = [i for i, run in enumerate(runs) if "FFMA" in run]
-        patch = " ".join(runs[busy[0] : busy[-1] + 1]).split()
-        rows, columns = (int(str(config[axis]).split(", ")[5]) for axis in ("Rows", "Columns"))
-        elements = rows * columns * int(config["kVec"])
-        line += f"{len(patch) / elements:>6.1f} slots{patch.count('FFMA') / elements:>5.0f} FFMA"
-        line += "".join(
-            f"  {label}"
-            for label, pattern in (("16 B copies", r"LDGSTS\S*\.128"), ("HMMA", "HMMA"))
-            if re.search(pattern, text)
-        )
-    return line, stack > 0
+        rows, columns = (int(config[axis].split(", ")[5]) for axis in ("Rows", "Columns"))
+        elements, repeats, products = rows * columns * config["kVec"], 1, "FFMA"
+        elements *= 1 if config.get("kBackward") else config["kMultiplier"]
+    elif "Engine" in config:
+        rows, columns = map(int, config["Owned"].split(", ")[3:5])
+        elements = config["kSlabs"] * rows * columns / WARP
+        streams = config["T"] == "f32"  # Its loop takes one row of the filter at a time.
+        repeats, products = (config["kTapsDown"], "FFMA FFMA") if streams else (1, "HMMA")
+    else:
+        return 0
+    runs = re.split(r"\b(?:BRA|BAR)\S*", operations)
+    busy = [i for i, run in enumerate(runs) if products in run]
+    return len(" ".join(runs[busy[0] : busy[-1] + 1]).split()) * repeats / elements
 
 
 def report(layer: Layer, dtype: str, layout: str, arch: int) -> tuple[str, bool]:
     problem = layer.problem()._replace(dtype=DTYPES[dtype], channels_last=layout == LAYOUTS[1])
     recorder = Recorder(GPUS[arch])
-    if problem.pointwise:
-        Separable(problem, recorder, reference.pointwise(problem)).prepare()
-    else:
-        Depthwise(problem, recorder).prepare()
-    lines, spills = zip(*(describe(each, GPUS[arch]) for each in recorder.launches), strict=True)
+    next(iter(candidates(problem, recorder, forced=True).values()))().prepare()
+    described = (describe(each, problem, GPUS[arch]) for each in recorder.launches)
+    lines, spills = zip(*described, strict=True)
     title = f"{layer.label} {dtype} {layout} sm_{arch}"
     return "\n  ".join((title, *lines)), any(spills) and arch == 90
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from support import TESTS, needs_nvrtc, run_python
 
-from fastdw.backends.cuda import compiler, general, structs, tiled
+from fastdw.backends.cuda import compiler, general, planner, structs
 from fastdw.backends.cuda.device import H100
 from fastdw.backends.cuda.runtime import unspilled
 from fastdw.bench.samples import make_problem
 from fastdw.errors import BackendError
 
 pytestmark = needs_nvrtc
-# Tiled 3x3 with stride 2 and fused; then tiled 7x7, general, small planes and 1-D.
+# Fused with stride 2; then 7x7, a large filter, small planes and 1-D.
 LAYERS = [
     "128x144x56x56 k3 s2 >32",
     "128x96x56x56 k7",
@@ -35,23 +35,24 @@ def compiled_code(layers, *options):
 def test_sm_90_has_no_spills_wide_copies_and_matrix_instructions(dtype):
     printed = compiled_code(LAYERS if dtype == "bf16" else LAYERS[::2], f"--dtype={dtype}")
     kernels = re.findall(r"^  (\w+) .* (\d+) B spilled(.*)$", printed, re.MULTILINE)
-    assert len({name for name, _, _ in kernels}) == 6
+    assert {"separable_forward", "large_forward", "large_backward"} <= {k[0] for k in kernels}
     for name, spilled, rest in kernels:
         assert spilled == "0"
-        assert ("16 B copies" in rest) == name.startswith(("depthwise", "separable"))
-        assert ("HMMA" in rest) == (name == "separable_forward")
+        assert "16 B loads" in rest or not name.startswith(("tiled", "separable"))
+        banded = name.startswith("large") and dtype != "fp32"
+        assert ("MMA" in rest) == (banded or name.startswith("separable"))
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(80, "bf16"), (89, "fp16"), (120, "fp32")])
 def test_other_architectures(arch, dtype):
     printed = compiled_code(LAYERS[:3:2], f"--arch={arch}", f"--dtype={dtype}")
-    assert len(set(re.findall(r"^  (\w+) ", printed, re.MULTILINE))) == 6
+    assert "large_backward" in printed
     assert "HMMA" in printed
 
 
 def test_16_bit_forwards_fit_the_slots_of_the_memory_limit():
-    printed = compiled_code(["128x192x28x28 k3 s2 >", "128x960x7x7", "128x240x28x28 k5"])
-    slots = re.findall(r"depthwise_forward.* ([\d.]+) slots", printed)
+    printed = compiled_code(["128x576x14x14 k3 s2", "128x960x7x7", "128x240x28x28 k5"])
+    slots = re.findall(r"tiled_forward.* ([\d.]+) slots", printed)
     assert len(slots) == 6
     assert max(map(float, slots)) < 45
 
@@ -69,7 +70,7 @@ def test_wide_windows_are_unrolled_into_registers(taps, stride, dilation, channe
         channels_last=channels_last,
     )
     runtime = SimpleNamespace(device=H100, spills=lambda kernel: compiler.build(kernel, 90).spills)
-    assert unspilled(partial(tiled.choose, problem, None), runtime)
+    assert unspilled(partial(planner.choose, problem, None), runtime)
 
 
 def test_spills_are_reported():

@@ -63,7 +63,7 @@ def test_any_tile_of_a_usual_layer(monkeypatch, seed):
         channels_last=draw.random() < 0.4,
     )
     monkeypatch.setattr(
-        tiles, "cheapest", lambda options: draw.choice([*options] or [(0, None)])[1]
+        tiles, "ranked", lambda options, _=0: draw.choice([*options] or [(0, None)])[1]
     )
     with emulating():
         assert_matches_oracle(problem)
@@ -121,4 +121,6 @@ def test_every_kernel_passes_under_the_sanitizers(sanitized, layout):
     command = ["-m", "fastdw", "check", "--backend=cuda", "--dtype=bf16", f"--layout={layout}"]
     printed = run_python(*command, FASTDW_CUDA_EMULATE=1, **sanitized)
     assert f"{len(check.GEOMETRIES)} of {len(check.GEOMETRIES)} cases match" in printed
-    assert all(name in printed for name in ("cuda:tiled", "cuda:general", "cuda:fused"))
+    assert all(
+        name in printed for name in ("cuda:tiled", "cuda:large", "cuda:general", "cuda:fused")
+    )

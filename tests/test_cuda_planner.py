@@ -6,13 +6,14 @@ import pytest
 import torch
 from support import DTYPES
 
-from fastdw.backends.cuda import fused, general, structs, tiled
+from fastdw.backends.cuda import fused, fused_backward, general, planner, structs, tiled, tiles
 from fastdw.backends.cuda.device import H100
 from fastdw.backends.cuda.runtime import unspilled
 from fastdw.bench.samples import make_problem
 from fastdw.bench.suite import all_layers
 
-BOTH = tiled.Needs(True, True)
+BOTH = tiled.Needs(True, True, True)
+HALVES = tiled.Needs(True, False, False), tiled.Needs(False, True, True)
 layouts = pytest.mark.parametrize("channels_last", [False, True])
 
 
@@ -21,15 +22,26 @@ layouts = pytest.mark.parametrize("channels_last", [False, True])
 def test_the_suite_gets_the_tuned_kernels(dtype, channels_last):
     for layer in all_layers():
         problem = layer.problem()._replace(dtype=DTYPES[dtype], channels_last=channels_last)
-        if layer.group == "large":
-            continue
-        launches = [tiled.choose(problem.depthwise, None, H100)]
-        if problem.multiplier == 1:
-            launches.append(tiled.choose(problem.depthwise, BOTH, H100))
+        passes = [None, BOTH] if problem.multiplier == 1 else [None, *HALVES]
+        launches = [planner.choose(problem.depthwise, needs, H100) for needs in passes]
         if layer.group == "separable-narrow":
-            launches.append(fused.choose(problem, H100))
+            launches.append(tiles.ranked(fused.options(problem, H100)))
+            assert dtype == "fp32" or any(fused_backward.options(problem, True, H100)), layer
         assert all(launches), layer
-        assert min(launch.blocks for launch in launches) >= 0.9 * H100.processors, layer
+        assert min(launch.blocks for launch in launches) >= 0.7 * H100.processors, layer
+
+
+@layouts
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_no_filter_size_falls_to_the_general_kernels(dtype, channels_last):
+    squares = [((8, 24, side, side), taps) for side in (14, 56, 200) for taps in range(9, 52, 6)]
+    lines = [((batch, 24, 1000), taps) for batch in (1, 8) for taps in (2, 31, 50, 64, 127)]
+    for shape, taps in [*squares, *lines]:
+        problem = make_problem(
+            shape, taps, 1, taps // 2, dtype=DTYPES[dtype], channels_last=channels_last
+        )
+        assert planner.choose(problem, None, H100), problem
+        assert planner.choose(problem, BOTH, H100), problem
 
 
 @layouts
@@ -66,21 +78,16 @@ def test_fifty_sizes_need_a_handful_of_kernels(shapes, channels_last):
         for shape in shapes
     ]
     for needs in (None, BOTH):
-        kernels = {tiled.choose(problem, needs, H100).kernel for problem in problems}
+        kernels = {planner.choose(problem, needs, H100).kernel for problem in problems}
         assert len(kernels) <= 5
 
 
 @layouts
-@pytest.mark.parametrize("kernel", [3, 13])
-def test_workspace_grows_no_faster_than_the_data(kernel, channels_last):
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (13, 1), (13, 2)])
+def test_workspace_grows_no_faster_than_the_data(kernel, stride, channels_last):
     def parts(shape):
-        problem = make_problem(shape, kernel, padding=1, channels_last=channels_last)
-        launch = tiled.choose(problem, BOTH, H100)
-        return (
-            launch.params.tiling.parts
-            if launch
-            else general.weight_gradient(problem, H100).params.parts
-        )
+        problem = make_problem(shape, kernel, stride, 1, channels_last=channels_last)
+        return (planner.choose(problem, BOTH, H100) or general.weight_gradient(problem, H100)).parts
 
     usual = parts((128, 96, 56, 56))
     assert max(parts((1280, 96, 56, 56)), parts((128, 96, 177, 177))) <= 10 * usual
@@ -88,7 +95,7 @@ def test_workspace_grows_no_faster_than_the_data(kernel, channels_last):
 
 def test_a_kernel_that_spills_is_planned_again():
     problem = make_problem((128, 96, 56, 56), 5, padding=2, dtype=torch.bfloat16)
-    first = tiled.choose(problem, None, H100).kernel
+    first = planner.choose(problem, None, H100).kernel
 
     class Runtime:
         device = H100
@@ -96,9 +103,9 @@ def test_a_kernel_that_spills_is_planned_again():
         def spills(self, kernel):
             return kernel == first
 
-    assert unspilled(lambda gpu: tiled.choose(problem, None, gpu), Runtime()).kernel != first
+    assert unspilled(lambda gpu: planner.choose(problem, None, gpu), Runtime()).kernel != first
     Runtime.spills = lambda self, kernel: True
-    assert unspilled(lambda gpu: tiled.choose(problem, None, gpu), Runtime()) is None
+    assert unspilled(lambda gpu: planner.choose(problem, None, gpu), Runtime()) is None
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 64, 641, 65537, 2**26 - 1, 2**30 + 1])

@@ -98,14 +98,22 @@ FASTDW_INLINE void large_pass(const SlabParams& p, In<C> source, In<C> input, In
   }
   const float start = bias && active ? load(bias + channel) : 0.0f;
   float grad_bias = 0.0f;
+  const auto stage = [&](int tile) {
+    if (!C::kStaged || tile >= p.tiles) return;
+    SourceMover::stage(p, p.source, source, Turn(tile, first_channel));
+    if constexpr (C::kNeedsWeight) OwnedMover::stage(p, p.input, input, Turn(tile, first_channel));
+  };
+  stage(part);
 
 #pragma unroll 1
   for (int tile = part; tile < p.tiles; tile += p.parts) {
     const Turn turn(tile, first_channel);
     const int lane = turn.thread % 32;
+    if constexpr (C::kStaged) wait_for_copies();
     SourceMover::load(p, p.source, source, turn);
     if constexpr (C::kNeedsWeight) OwnedMover::load(p, p.input, input, turn);
-    wait_for_copies();
+    if constexpr (!C::kStaged) wait_for_copies();
+    stage(tile + p.parts);
     OwnedMover::synchronize();
     if (active) {
       if constexpr (C::kNeedsBias) grad_bias += Engine::total(lane, own);

@@ -51,11 +51,12 @@ struct Turn {
 // A box starts kTop rows above and kLeft columns before its slab. Rows that it lacks are zeros.
 // Strips lie an odd number of 16-byte pieces apart, so that eight fall into different banks.
 template <int kOffset_, int kTop_, int kLeft_, int kRows_, int kColumns_, int kPitch_,
-          int kStripRows, int kStripPitch_, int kSlabPitch_, int kPieceBytes_>
+          int kStripRows, int kStripPitch_, int kSlabPitch_, int kPieceBytes_, int kStage_>
 struct Box {
   static constexpr int kOffset = kOffset_, kTop = kTop_, kLeft = kLeft_, kRows = kRows_;
   static constexpr int kColumns = kColumns_, kStripPitch = kStripPitch_, kSlabPitch = kSlabPitch_;
   static constexpr int kPieceBytes = kPieceBytes_;  // Of one access to global memory.
+  static constexpr int kStage = kStage_;  // Where its pixels wait to be transposed, with kStaged.
 
   static FASTDW_INLINE constexpr int row_offset(int row) {
     return row * kPitch_ + floor_divide(row, kStripRows) * (kStripPitch - kStripRows * kPitch_);
@@ -107,6 +108,21 @@ class Mover {
  public:
   using T = typename C::T;
 
+  // Channels last, one block may fill a processor. So that it does not idle, a tile's pixels can
+  // be staged a step ahead. `load` then takes them from there, after `wait_for_copies`.
+  static FASTDW_INLINE void stage(const SlabParams& p, const Grid& grid, const T* tensor,
+                                  Turn turn) {
+    if (is_spare(turn)) return;
+    for_each<kPasses>([&](int pass) {
+      const Item item = locate(p, grid, tensor, turn, pass);
+      if (!item.exists) return;
+      for_each<kPixels>([&](int i) {
+        copy_or_zero<kPiece>(item.staged + i * kStagedBytes, item.global + i * grid.column_stride,
+                             item.inside[i]);
+      });
+    });
+  }
+
   // With zeros outside the tensor. It has landed after `wait_for_copies` and `synchronize`.
   static FASTDW_INLINE void load(const SlabParams& p, const Grid& grid, const T* tensor,
                                  Turn turn) {
@@ -122,6 +138,9 @@ class Mover {
       for_each_item([&](const Item& item, auto& bits) {
         if constexpr (kAsync) {
           if (item.exists) copy_or_zero<kPiece>(item.shared, item.global, item.inside[0]);
+        } else if constexpr (C::kStaged) {
+          const Shared from = item.exists ? item.staged : shared_memory();
+          for_each<kPixels>([&](int i) { bits[i] = load_bits<kPiece>(from + i * kStagedBytes); });
         } else {
           for_each<kPixels>([&](int i) {
             bits[i] = load_bits_if<kPiece>(item.inside[i], item.global + i * grid.column_stride);
@@ -166,10 +185,14 @@ class Mover {
   static constexpr int kPassesDown = ceil_divide(B::kRows, kDown);
   static constexpr int kPasses = kPassesAcross * kPassesDown * ceil_divide(C::kSlabs, kSlabs);
   // All the loads of a batch fly at once, in at most 48 registers.
-  static constexpr int kBatch = balanced(kPasses, 48 / (kPixels * ceil_divide(kPiece, 4)));
+  static constexpr int kBatch =
+      balanced(kPasses, (C::kStaged ? 16 : 48) / (kPixels * ceil_divide(kPiece, 4)));
+
+  // A stage is [pixel of an item][slab][row][item][channel]. Each thread reads what it copied.
+  static constexpr int kStagedBytes = C::kSlabs * B::kRows * kItems * kDeep * kPiece;
 
   struct Item {
-    Shared shared;
+    Shared shared, staged;
     char* global;
     bool exists, inside[kPixels];
   };
@@ -195,6 +218,11 @@ class Mover {
         (more_slabs + kSlabs <= C::kSlabs || more_slabs + slab < C::kSlabs) &&
         (more_rows + kDown <= B::kRows || more_rows + down < B::kRows) &&
         (more_columns + kAcross * kRun <= B::kColumns || more_columns + across < B::kColumns);
+    const auto index = [](int slab, int row, int column) {
+      return ((slab * B::kRows + row) * kItems + column / kRun) * kDeep * kPiece;
+    };
+    item.staged = opaque(shared_memory() + index(slab, down, across) + member % kDeep * kPiece) +
+                  (B::kStage + index(more_slabs, more_rows, more_columns));
     const int odd_rows = more_rows % C::kStripRows;
     item.shared = opaque(region<C>(channel) + slab * B::kSlabPitch +
                          B::row_offset(down + odd_rows) + across * kSize<T>) +

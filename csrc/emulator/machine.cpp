@@ -5,6 +5,8 @@
 // - A warp runs as far as it can before the next one starts, in the order that the caller picks.
 // - Every access is checked for alignment and against the bounds of the launch's tensors.
 // - A barrier or a warp instruction that some thread never reaches is an error.
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -58,10 +60,11 @@ struct Copy {
   int bytes, valid, batch;
 };
 
-enum class State { kReady, kAtWarp, kAtBarrier, kDone };
+enum class State { kNew, kAtWarp, kAtBarrier, kDone };
 
 struct Thread {
   ucontext_t context;
+  jmp_buf resumption;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   State state;
   std::vector<Copy> copies;
@@ -76,7 +79,7 @@ struct Machine {
   std::vector<Thread> threads;
   std::vector<char> shared;
   int block, current;
-  ucontext_t scheduler;
+  jmp_buf scheduler;
   const void* scheduler_stack;
   std::size_t scheduler_stack_bytes;
   std::string fault;
@@ -84,29 +87,24 @@ struct Machine {
 
 Thread& self() { return machine.threads[machine.current]; }
 
-// swapcontext, which AddressSanitizer cannot follow.
-void jump(ucontext_t& from, const ucontext_t& to) {
-  volatile bool resumed = false;
-  getcontext(&from);
-  if (resumed) return;
-  resumed = true;
-  setcontext(&to);
-}
-
-void suspend(State state) {
+// Jumps switch fibers, because the context functions make a system call each time.
+[[gnu::noinline]] void suspend(State state) {
   [[maybe_unused]] void* saved = nullptr;
   self().state = state;
   __sanitizer_start_switch_fiber(state == State::kDone ? nullptr : &saved, machine.scheduler_stack,
                                  machine.scheduler_stack_bytes);
-  jump(self().context, machine.scheduler);
+  if (!_setjmp(self().resumption)) _longjmp(machine.scheduler, 1);
   __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
 
-void resume(int index) {
+[[gnu::noinline]] void resume(int index) {
   [[maybe_unused]] void* saved = nullptr;
   machine.current = index;
   __sanitizer_start_switch_fiber(&saved, self().stack.get(), kStackBytes);
-  jump(machine.scheduler, self().context);
+  if (!_setjmp(machine.scheduler)) {
+    if (self().state == State::kNew) setcontext(&self().context);
+    _longjmp(self().resumption, 1);
+  }
   __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
 }
 
@@ -140,6 +138,7 @@ void run_block() {
   machine.shared.assign(machine.launch.shared_bytes, char(kPoison));
   for (int i = 0; i < count; ++i) {
     Thread& thread = machine.threads[i];
+    thread.state = State::kNew;
     thread.copies.clear();
     thread.turn = thread.batches = 0;
     ASAN_UNPOISON_MEMORY_REGION(thread.stack.get(), kStackBytes);

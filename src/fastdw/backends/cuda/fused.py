@@ -43,7 +43,7 @@ class Warps(NamedTuple):
     @property
     def cycles(self) -> float:
         """For 32 bytes of depth: two matrix instructions a tile, and four cycles a matrix load."""
-        each = 1.6 * self.tiles_down * self.tiles_across + 4 * (self.tiles_down + self.tiles_across)
+        each = 3.2 * self.tiles_down * self.tiles_across + 4 * (self.tiles_down + self.tiles_across)
         return self.down * self.across * each
 
 

@@ -75,7 +75,7 @@ def _shares(warps: int, outputs: int, depth: int) -> tuple[Shares, int, int]:
 
 def _step_cycles(down: int, across: int) -> float:
     """Two matrix instructions a tile, and four cycles a matrix load."""
-    return 1.6 * down * across + 4 * (down + across)
+    return 3.2 * down * across + 4 * (down + across)
 
 
 def _patch_options(

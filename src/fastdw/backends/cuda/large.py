@@ -12,12 +12,16 @@ from fastdw.backends.cuda.patches import is_addressable, owned_size
 from fastdw.backends.cuda.source import TYPE_NAMES, Config, Kernel, Launch
 from fastdw.backends.cuda.structs import Grid, Point, SlabParams, divisor
 from fastdw.backends.cuda.tiled import Needs
-from fastdw.backends.cuda.tiles import LINE, Option
+from fastdw.backends.cuda.tiles import LINE, SECTOR, SLOTS_PER_CYCLE, Option
 from fastdw.problem import Axis, Problem
 
 MAX_SPAN = 160
 MAX_PRODUCTS = 3600  # Unrolled instructions of one pass over a tile.
 MAX_WHOLE = 96  # Longer axes are never compiled in.
+# The cost model; see tiles.py.
+PRODUCT_CYCLES, READ_CYCLES, BAND_CYCLES = 1.5, 0.1, 1.0
+ITEM_SLOTS, PIXEL_BYTES, MEMORY_BYTES_PER_CYCLE = 8, 4, 15
+LATENCY_CYCLES, IDLE_WARPS = 1500, 4
 
 
 class Extent(NamedTuple):
@@ -46,8 +50,11 @@ class Slabs(NamedTuple):
 def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
     is_simple = problem.multiplier == 1 and not problem.options.input_activation
     if is_simple and is_addressable(problem) and all(map(_fits, problem.axes)):
-        for shape, channels in product(_shapes(problem, needs is not None), _channels(problem)):
-            if option := _option(problem, needs, device, shape, channels):
+        can_stage = problem.channels_last and problem.channels * problem.dtype.itemsize % 4 == 0
+        for choice in product(
+            _shapes(problem, needs is not None), _channels(problem), {False, can_stage}
+        ):
+            if option := _option(problem, needs, device, *choice):
                 yield option
 
 
@@ -90,10 +97,16 @@ def _shapes(problem: Problem, backward: bool) -> list[Slabs]:
     return sorted(found)
 
 
+def _piece(problem: Problem, tensor: Point, channels: int) -> int:
+    """The bytes of the widest access that is always aligned."""
+    run = math.gcd(tensor.channel, channels) if problem.channels_last else tensor.column
+    return math.gcd(run * problem.dtype.itemsize, LINE)
+
+
 def _box(
     problem: Problem, shape: Slabs, offset: int, tensor: Point, channels: int, halo: bool
-) -> tuple[str, int]:
-    """`Box` in slabs.cuh, and its bytes."""
+) -> tuple[tuple[int, ...], int]:
+    """The fields of `Box` in slabs.cuh but the last, and its bytes."""
     size, rows, columns = problem.dtype.itemsize, shape.rows, shape.columns
     top, left = (rows.before, columns.before) if halo else (0, 0)
     height, width = (rows.source, columns.source) if halo else (rows.owned, columns.owned)
@@ -101,12 +114,9 @@ def _box(
     strip_pitch = shape.strip_rows * pitch | LINE
     slab_pitch = ceil_div(height, shape.strip_rows) * strip_pitch
     slab_pitch += (shape.strips * strip_pitch - slab_pitch) % 128 * (shape.slabs > 1)
-    if problem.channels_last:
-        piece = math.gcd(tensor.channel * size, channels * size, LINE)
-    else:
-        piece = math.gcd(tensor.column * size, LINE)
+    piece = _piece(problem, tensor, channels)
     fields = (offset, top, left, height, width, pitch, shape.strip_rows, strip_pitch, slab_pitch)
-    return f"Box<{', '.join(map(str, fields))}, {piece}>", shape.slabs * slab_pitch
+    return (*fields, piece), shape.slabs * slab_pitch
 
 
 def _grid(problem: Problem, shape: Point) -> Grid:
@@ -150,8 +160,41 @@ def _registers(problem: Problem, shape: Slabs, needs_weight: bool) -> int:
     return max(convolve, needs_weight * correlate) + columns.source // 2 + 40
 
 
+def _move_cycles(
+    problem: Problem, shape: Slabs, channels: int, tensor: Point, rows: int, columns: int
+) -> tuple[float, float]:
+    """For a block to move one box: for the sectors that it touches, and for its instructions."""
+    size, count = (
+        problem.dtype.itemsize,
+        _piece(problem, tensor, channels) // problem.dtype.itemsize,
+    )
+    pixels = shape.slabs * min(rows, tensor.row) * min(columns, tensor.column)
+    if problem.channels_last:
+        traffic = pixels * (round_up(channels * size, SECTOR) + PIXEL_BYTES)
+        slots = size / 2 + ITEM_SLOTS / count
+    else:
+        traffic = pixels * channels * (size + SECTOR / columns * (shape.columns.count > 1))
+        slots = ITEM_SLOTS / count
+    issue = shape.slabs * rows * columns * channels * slots / WARP / SLOTS_PER_CYCLE
+    return traffic / MEMORY_BYTES_PER_CYCLE, issue
+
+
+def _compute_cycles(
+    problem: Problem, shape: Slabs, products: float, convolves: bool, correlates: bool
+) -> float:
+    """For a warp's tile: its products, its reads of shared memory, and what each filter row adds."""
+    taps, width = problem.height.taps, shape.columns.source
+    if problem.dtype.itemsize == 4:
+        each = (products + taps * (shape.strip_rows * width + 2 * problem.width.taps)) / 4
+        return each * (convolves + correlates) + taps * problem.width.taps * correlates
+    steps = min(shape.strip_rows + problem.height.span - 1, 2 * shape.rows.source)
+    each = products * PRODUCT_CYCLES + steps * width * READ_CYCLES
+    bands = taps * ceil_div(problem.width.span + 7, 8) * BAND_CYCLES
+    return (each + bands) * convolves + (each + 2 * bands) * correlates + shape.columns.owned / 2
+
+
 def _option(
-    problem: Problem, needs: Needs | None, device: Device, shape: Slabs, channels: int
+    problem: Problem, needs: Needs | None, device: Device, shape: Slabs, channels: int, staged: bool
 ) -> Option | None:
     size, threads = problem.dtype.itemsize, channels * WARP
     rows, columns = shape.rows, shape.columns
@@ -168,7 +211,11 @@ def _option(
     owned_offset = offset + correlates * source_bytes
     owned_box, owned_bytes = _box(problem, shape, owned_offset, owned, channels, False)
     region_bytes = max(offset + source_bytes, owned_offset + owned_bytes)
-    shared_bytes = channels * region_bytes + 64
+    # The stages follow the regions.
+    pixel_bytes = staged * shape.slabs * channels * size
+    source_stage = channels * region_bytes + 64
+    owned_stage = source_stage + rows.source * columns.source * pixel_bytes
+    shared_bytes = owned_stage + correlates * rows.owned * columns.owned * pixel_bytes
 
     products, unrolled = _products(problem, shape)
     registers = device.register_cap(_registers(problem, shape, correlates))
@@ -186,19 +233,34 @@ def _option(
     )
 
     tile_count, slices = ceil_div(slabs, shape.slabs), ceil_div(problem.channels, channels)
-    moved = (
-        shape.slabs
-        * size
-        * (rows.source * columns.source + (writes + correlates) * rows.owned * columns.owned)
+    moves = [(source, rows.source, columns.source)]
+    moves += [(owned, rows.owned, columns.owned)] * (writes + correlates)
+    traffic, moving = map(
+        sum, zip(*(_move_cycles(problem, shape, channels, *m) for m in moves), strict=True)
     )
-    cycles = channels * (moved / 20 + (writes + correlates) * products * (1 if size == 2 else 0.3))
-    parts, cost = tiles.schedule(device, resident, threads, slices, tile_count, cycles)
+    work = moving + channels * _compute_cycles(problem, shape, products, writes, correlates)
+    # Many short blocks balance themselves. Backward, each must outweigh the sums that it leaves.
+    parts, filling = tile_count, max(device.processors * resident // slices, 1)
+    if staged or correlates or sums:
+        pixels = shape.slabs * rows.owned * columns.owned
+        most = tile_count // 4 if staged else tile_count * pixels // (16 * problem.taps)
+        waves = min(max(most // filling, 1), 4)
+        parts = balanced(tile_count, waves * device.processors * resident // slices)
+    parts = min(parts, (2**31 - 1) // slices)
+    blocks, steps = ceil_div(slices * parts, device.processors), ceil_div(tile_count, parts)
+    together = min(blocks, resident)
+    work *= 1 + IDLE_WARPS / (together * channels)
+    # Whatever else is in flight hides the shorter of the two, and the wait for memory.
+    others = together * (2 * staged + 1 if problem.channels_last else channels)
+    cycles = max(traffic, work) + min(traffic, work) / others
+    cost = blocks * (steps * cycles + (1 if staged else steps) * LATENCY_CYCLES / together)
 
     config: Config = {
         "T": TYPE_NAMES[problem.dtype],
         "Engine": "Banded<Config>" if size == 2 else "Streamed<Config>",
-        "Source": source_box,
-        "Owned": owned_box,
+        "Source": f"Box<{', '.join(map(str, source_box))}, {source_stage}>",
+        "Owned": f"Box<{', '.join(map(str, owned_box))}, {owned_stage}>",
+        "kStaged": staged,
         "kChannelsLast": problem.channels_last,
         "kChannels": channels,
         "kSlabs": shape.slabs,

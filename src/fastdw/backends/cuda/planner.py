@@ -11,8 +11,9 @@ from fastdw.problem import Problem
 
 
 def _families(problem: Problem) -> tuple[ModuleType, ...]:
-    """The better one first."""
-    return (tiled, large)
+    """The better one first. From 7x7 up, multiply-adds would outlast the memory traffic."""
+    banded = problem.dtype.itemsize == 2 and min(problem.height.taps, problem.width.taps) >= 6
+    return (large, tiled) if banded else (tiled, large)
 
 
 def family(problem: Problem, device: Device) -> str:
