@@ -1,0 +1,119 @@
+"""Says what a step of a chain does, where that is certain."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _module
+
+from fastdw.nn import DepthwiseConv1d, DepthwiseConv2d, SeparableConv2d
+from fastdw.norm.functional import is_unhooked
+
+# An activation's kind is its name. None is anything else, which is simply called.
+DEPTHWISE, DENSE, NORM = "depthwise", "dense", "norm"
+NORM_ACT = "norm_act"  # BatchNorm, and then its children `drop` and `act`.
+SEQUENCE = "sequence"  # Calls its children in turn.
+MEMBERS = "members"  # Calls the attributes in its `_fastdw_members` in turn.
+SEPARABLE = "separable"
+NOTHING = "nothing"
+JOIN = "join"
+
+# A step may also be a word: an activation's name, with an underscore if in place, or one of these
+# sums of the chain's value, x, and the residual, r.
+JOINS = ("x+r", "r+x", "x+=r")
+
+CONV2D_SAME = "timm.layers.conv2d_same.Conv2dSame"
+_WORD, _DROPOUT, _DROP_PATH = "word", "dropout", "drop_path"
+_EXACT: dict[type, str] = {
+    str: _WORD,
+    DepthwiseConv1d: DEPTHWISE,
+    DepthwiseConv2d: DEPTHWISE,
+    SeparableConv2d: SEPARABLE,
+    nn.Conv1d: DENSE,
+    nn.Conv2d: DENSE,
+    nn.BatchNorm1d: NORM,
+    nn.BatchNorm2d: NORM,
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.SiLU: "silu",
+    nn.Hardswish: "hardswish",
+    nn.GELU: "gelu",
+    nn.Identity: NOTHING,
+    nn.Dropout: _DROPOUT,
+    nn.Dropout1d: _DROPOUT,
+    nn.Dropout2d: _DROPOUT,
+}
+# By name, so that neither library has to be imported.
+_NAMED = {
+    "timm.layers.norm_act.BatchNormAct2d": NORM_ACT,
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.drop.DropPath": _DROP_PATH,
+    "torchvision.ops.stochastic_depth.StochasticDepth": _DROPOUT,
+}
+_known: dict[type, str | None] = dict(_EXACT)
+
+
+class LeadingReLU(nn.ReLU):
+    """A ReLU whose input is known not to be overwritten before the backward pass."""
+
+    _fastdw_original, _fastdw_kind = nn.ReLU, "relu"
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def keeps(cls: type, base: type, *methods: str) -> bool:
+    """Whether `cls` is `base`, or a subclass that is called as it is and leaves these alone."""
+    return issubclass(cls, base) and all(
+        getattr(cls, name) is getattr(base, name) for name in ("__call__", "_call_impl", *methods)
+    )
+
+
+def class_kind(cls: type) -> str | None:
+    if cls not in _known:
+        if "_fastdw_kind" in vars(cls):
+            _known[cls] = vars(cls)["_fastdw_kind"]
+        elif keeps(cls, nn.Sequential, "forward", "__iter__"):
+            _known[cls] = SEQUENCE
+        else:
+            _known[cls] = _NAMED.get(full_name(cls))
+    return _known[cls]
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of the whole compiler.
+class_kind._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def kind_of(step: Any) -> str | None:
+    """As things stand now: hooks, modes and settings may all change between calls."""
+    kind = class_kind(type(step))
+    if kind is None:
+        return None
+    if kind == _WORD:
+        return JOIN if step in JOINS else step.rstrip("_")
+    if not is_unhooked(step) or "forward" in step.__dict__ or step._compiled_call_impl is not None:
+        return None
+    if kind == _DROPOUT:
+        return NOTHING if step.p == 0 or not step.training else None
+    if kind == _DROP_PATH:
+        return NOTHING if step.drop_prob == 0 or not step.training else None
+    if kind == "relu6" and (step.min_val != 0 or step.max_val != 6):
+        return None
+    if kind == "gelu" and step.__dict__.get("approximate", "none") != "none":
+        return None
+    return kind
+
+
+def is_in_place(activation: Any) -> bool:
+    if isinstance(activation, str):
+        return activation.endswith("_")
+    return activation.__dict__.get("inplace", False)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )

@@ -1,0 +1,246 @@
+"""Runs a chain of steps, each reading only the one before, in as few kernels as it can.
+
+Nothing is remembered between calls, so there is nothing to go stale. A fused group never saves for
+the backward pass a tensor that its layers would not have saved: the model may overwrite that.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from fastdw.activations import FUNCTIONS, IN_PLACE
+from fastdw.convert.kinds import (
+    DENSE,
+    DEPTHWISE,
+    JOIN,
+    JOINS,
+    MEMBERS,
+    NORM,
+    NORM_ACT,
+    NOTHING,
+    SEPARABLE,
+    SEQUENCE,
+    LeadingReLU,
+    has_global_hooks,
+    is_in_place,
+    kind_of,
+)
+from fastdw.functional import depthwise_conv, separable_conv
+from fastdw.norm import fused_forward
+from fastdw.norm.convolution import computing_dtype
+from fastdw.norm.folding import folded
+from fastdw.problem import suggests_channels_last
+
+# Inductor fuses a BatchNorm with whatever is around it, which an opaque operator would prevent.
+FUSES_NORMS_WHEN_COMPILED = False
+
+_PLAIN_TYPES = (nn.Parameter, Tensor)
+_compiling = torch.compiler.is_compiling
+
+Kinds = list[Any]  # Of the steps in a list, and then None.
+Advance = tuple[Tensor, int]  # The value, and the first step that is still to run.
+
+
+def run(x: Any, steps: Sequence[Any], residual: Any = None) -> Any:
+    """Gives what calling each step in turn would. `kinds` says which words may be steps."""
+    if not is_fusable(x):
+        for step in steps:
+            x = _call(step, x, residual)
+        return x
+    return run_after(x, [], [], [*steps][::-1], residual)
+
+
+def is_fusable(x: Any) -> bool:
+    """Tracers, tensor subclasses and global hooks expect to see every layer."""
+    return (
+        type(x) is Tensor
+        and not has_global_hooks()
+        and forward_ad._current_level < 0
+        and not torch.jit.is_tracing()
+    )
+
+
+def run_after(x: Any, kinds: Kinds, layers: list[Any], stack: list[Any], residual: Any) -> Any:
+    """Runs `layers`, whose kinds are known, and then the steps on `stack` from its end."""
+    while stack:
+        step = stack.pop()
+        kind = kind_of(step)
+        if kind == SEQUENCE:
+            stack.extend([*step._modules.values()][::-1])
+        elif kind == MEMBERS:
+            stack.extend([getattr(step, name) for name in step._fastdw_members[::-1]])
+        elif kind == SEPARABLE and kind_of(step.depthwise) == DEPTHWISE:
+            stack.extend((step.pointwise, step.depthwise))
+        elif kind is None or kind == SEPARABLE:
+            x = step(_run_known(x, kinds, layers, residual))
+            kinds, layers = [], []
+        elif kind != NOTHING:
+            if kind == NORM_ACT:
+                kind = NORM
+                stack.extend((step.act, step.drop))
+            kinds.append(kind)
+            layers.append(step)
+    return _run_known(x, kinds, layers, residual)
+
+
+def takes(conv: Any, weight: Any, x: Tensor) -> bool:
+    """Whether this is a batched depthwise call. Any other gets torch's result or error."""
+    return (
+        type(weight) in _PLAIN_TYPES
+        and x.dim() == weight.dim()
+        and x.shape[1] == conv.groups
+        and weight.shape[1] == 1
+        and x.is_floating_point()
+    )
+
+
+def advance(layers: list[Any], i: int, kinds: Kinds, x: Any, residual: Any) -> Advance:
+    """Runs one group of steps, from the `i`th."""
+    kind, layer = kinds[i], layers[i]
+    fused = None
+    if type(x) is Tensor:
+        if kind == NORM and (FUSES_NORMS_WHEN_COMPILED or not _compiling()):
+            return _norm(layers, i, kinds, x, residual)
+        if kind == DEPTHWISE:
+            fused = _depthwise(layers, i, kinds, x, residual, None)
+        elif kinds[i + 1] == DEPTHWISE and kind in FUNCTIONS and _may_lead(kind, layer):
+            fused = _depthwise(layers, i + 1, kinds, x, residual, kind)
+    if fused is not None:
+        return fused
+    if kind == NORM:  # Without the children that a subclass would call.
+        return nn.modules.batchnorm._BatchNorm.forward(layer, x), i + 1
+    return _call(layer, x, residual), i + 1
+
+
+def _run_known(x: Any, kinds: Kinds, layers: list[Any], residual: Any) -> Any:
+    i, count = 0, len(layers)
+    kinds.append(None)
+    while i < count:
+        x, i = advance(layers, i, kinds, x, residual)
+    return x
+
+
+def _call(step: Any, x: Any, residual: Any) -> Any:
+    if not isinstance(step, str):
+        return step(x)
+    if step == "x+=r":
+        x += residual
+        return x
+    if step in JOINS:
+        return x + residual if step == "x+r" else residual + x
+    return IN_PLACE[step[:-1]](x) if is_in_place(step) else FUNCTIONS[step](x)
+
+
+def _norm(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance:
+    """BatchNorm, [residual], [activation]."""
+    norm, i = layers[i], i + 1
+    if not (kinds[i] == JOIN and _is_like(residual, x.shape, x.dtype, x)):
+        residual = None
+    elif torch.is_grad_enabled():  # With an activation too, the residual would be saved.
+        return fused_forward(norm, x, None, residual), i + 1
+    else:
+        i += 1
+    activation = kinds[i] if kinds[i] in FUNCTIONS else None
+    return fused_forward(norm, x, activation, residual), i + (activation is not None)
+
+
+def _depthwise(
+    layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any, leading: str | None
+) -> Advance | None:
+    """Depthwise, [BatchNorm], [activation], [1x1, [BatchNorm], [residual], [activation]]."""
+    conv = layers[i]
+    weight = conv.weight
+    if not takes(conv, weight, x):
+        return None
+    infers = not torch.is_grad_enabled()
+    weight, bias, i = _with_norm(weight, conv.bias, layers, i + 1, kinds, infers)
+    between = _trailing(kinds[i], infers)
+    i += between is not None
+    input, padding = conv.padded(x.contiguous() if x.dim() == 3 else x)  # Torch's 1-D layout.
+    geometry = conv.stride, padding, conv.dilation
+    # A backward pass would have to run a bias or an activation between the two steps again.
+    pairs = kinds[i] == DENSE and (infers or (bias is None and between is None))
+    if not (pairs and _is_pointwise(layers[i], weight)):
+        fused: dict[str, Any] = {"input_activation": leading, "activation": between}
+        return depthwise_conv(input, weight, bias, *geometry, **fused), i
+
+    second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, infers)
+    joins = kinds[i] == JOIN and _fits_separable(residual, conv, weight, second, x)
+    activation = _trailing(kinds[i + joins], infers)
+    output = separable_conv(
+        *(input, weight, second, shift, *geometry),
+        input_activation=leading,
+        depthwise_bias=bias,
+        depthwise_activation=between,
+        residual=residual if joins else None,
+        activation=activation,
+    )
+    return output, i + joins + (activation is not None)
+
+
+def _with_norm(
+    weight: Tensor, bias: Tensor | None, layers: list[Any], i: int, kinds: Kinds, infers: bool
+) -> tuple[Tensor, Tensor | None, int]:
+    """Folds in the `i`th step if that is a frozen BatchNorm and no gradient is wanted."""
+    if not infers or kinds[i] != NORM or layers[i].training:
+        return weight, bias, i
+    norm = layers[i]
+    mean = norm.running_mean
+    if (
+        type(mean) is not Tensor
+        or mean.shape[0] != weight.shape[0]
+        or isinstance(norm, nn.BatchNorm2d) != (weight.dim() == 4)
+    ):
+        return weight, bias, i
+    return *folded(weight, bias, norm, computing_dtype(weight)), i + 1
+
+
+def _may_lead(name: str, activation: Any) -> bool:
+    """Fused, an activation leaves its input as it was and saves it. A ReLU saves its output."""
+    if is_in_place(activation):
+        return False
+    if not torch.is_grad_enabled() or type(activation) is LeadingReLU:
+        return True
+    return name != "relu" and not _compiling()
+
+
+def _trailing(kind: str | None, infers: bool) -> str | None:
+    """Fused, a ReLU6 saves its output and not its input. Inductor saves neither."""
+    return kind if kind in FUNCTIONS and (infers or not (kind == "relu6" or _compiling())) else None
+
+
+def _is_pointwise(conv: Any, first: Tensor) -> bool:
+    weight, ones = conv.weight, (1,) * (first.dim() - 2)
+    return (
+        type(weight) in _PLAIN_TYPES
+        and weight.shape[1:] == (first.shape[0], *ones)
+        and conv.groups == 1
+        and conv.stride == ones
+        and (isinstance(conv.padding, str) or not any(conv.padding))
+    )
+
+
+def _is_like(residual: Any, shape: Sequence[int], dtype: torch.dtype, layout: Tensor) -> bool:
+    """Whether the sum neither broadcasts, nor promotes, nor takes another layout."""
+    return (
+        type(residual) is Tensor
+        and residual.shape == shape
+        and residual.dtype == dtype
+        and residual.device == layout.device
+        and (residual.stride(1) == 1) == (layout.stride(1) == 1)
+    )
+
+
+def _fits_separable(residual: Any, conv: Any, first: Tensor, second: Tensor, x: Tensor) -> bool:
+    shape = (x.shape[0], second.shape[0], *x.shape[2:])
+    if not _is_like(residual, shape, computing_dtype(second), x):
+        return False
+    if x.stride(1) == 1:
+        keeps_layout = x.dim() == 4
+    else:
+        keeps_layout = not (suggests_channels_last(first) or suggests_channels_last(second))
+    same = tuple(d * (k - 1) / 2 for d, k in zip(conv.dilation, first.shape[2:], strict=False))
+    return keeps_layout and max(conv.stride) == 1 and conv.padding in ("same", same)
