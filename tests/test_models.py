@@ -1,0 +1,101 @@
+"""Xception and Network in Network."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import assert_same, distance, is_plain, notes, unsettled
+from torch import nn
+
+import fastdw
+from fastdw.convert import fold
+from fastdw.models import nin, xception
+from fastdw.nn.mlpconv import MLPConv2d
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_parameter_counts():
+    assert count(xception(device="meta")) == 22_855_952
+    assert count(nin(device="meta")) == 966_986
+    assert count(nin(separable=True, device="meta")) == 233_834
+
+
+def test_xception_is_timms():
+    timm = pytest.importorskip("timm")
+    theirs = unsettled(timm.create_model("legacy_xception"))
+    ours = xception(device="meta").to_empty(device="cpu")
+    ours.load_state_dict(theirs.state_dict())
+    assert [*ours.state_dict()] == [*theirs.state_dict()]
+    input = torch.randn(2, 3, 71, 71)
+    with torch.no_grad():
+        assert distance(ours.eval()(input), theirs.eval()(input)) < 1e-5
+    # Rounding flips a few ReLUs, and the last BatchNorm sees 18 values a channel.
+    assert_same(theirs, ours, input, 2e-2, ["train"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"residuals": False},
+        {"intermediate_activation": "relu"},
+        {"intermediate_activation": "elu", "pointwise_first": True},
+        {"group_size": 4},
+    ],
+    ids=str,
+)
+def test_small_xception_and_its_variations(options):
+    model = unsettled(xception(10, in_channels=1, small=True, width=0.05, **options))
+    layer = model.block2.rep[1]
+    order = ["conv1", "act", "pointwise"][:: -1 if options.get("pointwise_first") else 1]
+    names = [name for name in order if name != "act" or "intermediate_activation" in options]
+    assert [name for name, _ in layer.named_children()] == names
+    assert layer.conv1.weight.shape[1] == options.get("group_size", 1)
+    assert (model.block2.skip is None) == ("residuals" in options)
+    assert_same(fold(model), model, torch.randn(4, 1, 28, 28), 2e-3)
+
+
+def test_xception_fuses_its_units():
+    found = notes(xception(small=True), torch.randn(2, 3, 32, 32))
+    assert found["block4.rep.1.conv1"][1] == "with LeadingReLU, dense 1x1"
+    assert found["block4.rep.2"] == ("cpu:norm", "with ReLU")
+    assert found["block4.rep.8"] == ("cpu:norm", "with residual")
+
+
+@pytest.mark.parametrize("separable", [False, True])
+def test_nin_averages_its_class_maps(separable):
+    model, input = nin(7, separable=separable).eval(), torch.randn(2, 3, 32, 32)
+    maps = model.class_maps(input)
+    assert maps.shape == (2, 7, 8, 8)
+    torch.testing.assert_close(model(input), maps.mean((2, 3)))
+    plain = fold(model)
+    assert is_plain(plain.features) and [*plain.state_dict()] == [*model.state_dict()]
+    torch.testing.assert_close(plain.class_maps(input), maps)
+
+
+def test_mlpconv_is_a_perceptron_on_each_patch():
+    layer, input = MLPConv2d(3, (5, 6, 4), 3, padding=1), torch.randn(2, 3, 6, 6)
+    value = F.unfold(input, 3, padding=1).mT
+    for conv in layer[::2]:
+        value = F.linear(value, conv.weight.flatten(1), conv.bias).relu()
+    torch.testing.assert_close(layer(input), value.mT.reshape(2, 4, 6, 6))
+    assert [type(each) for each in MLPConv2d(3, 8, 3)] == [nn.Conv2d, nn.ReLU] * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: MLPConv2d(3, (), 3), "at least one"),
+        (lambda: MLPConv2d(3, (4, 0), 3), "positive int"),
+        (lambda: nin(0), "num_classes is 0"),
+        (lambda: xception(width=0), "width is 0"),
+        (lambda: xception(middle_blocks=1.5), "middle_blocks is 1.5"),
+        (lambda: xception(small=True, group_size=3), "must divide"),
+        (lambda: xception(intermediate_activation="tanh"), "relu, elu"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(fastdw.ArgumentError, match=message):
+        make()
