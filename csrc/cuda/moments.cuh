@@ -34,8 +34,8 @@ struct Moments {
 struct Tally {
   float count = 0.0f, pivot = 0.0f, sum = 0.0f, squares = 0.0f;
 
-  FASTDW_INLINE void add(float value) {
-    pivot = count == 0.0f ? value : pivot;
+  FASTDW_INLINE void add(float value, bool may_be_first = true) {
+    if (may_be_first && count == 0.0f) pivot = value;
     const float gap = value - pivot;
     count += 1.0f;
     sum += gap;
@@ -79,10 +79,8 @@ FASTDW_INLINE Total team_total(int team, int count, Term term) {
 #pragma unroll 1
   for (int distance = 1; distance < team; distance *= 2) {
     Total other;
-    for_each<Total::kFields>([&](int i) {
-      other.field[i] =
-          float_from_bits(shuffle(bits_from_float(total.field[i]), thread_index() ^ distance));
-    });
+    for_each<Total::kFields>(
+        [&](int i) { other.field[i] = shuffle(total.field[i], thread_index() ^ distance); });
     total.merge(other);
   }
   return total;
@@ -133,45 +131,90 @@ using Parameter = const typename C::P*;
 template <typename C>
 using Statistic = typename C::P*;
 
-// Merges moments[channel][part] into the table, and updates the running statistics. Every tensor
-// but those two may be null. For a cumulative average, `batches` already counts this batch, since
-// every block reads it.
+// The step from a channel's moments to its column of the table and its running statistics.
+// Making one starts its loads. Any tensor may be null.
 template <typename C>
-FASTDW_INLINE void finish_moments(const ChannelParams& p, const float* moments, Parameter<C> weight,
-                                  Parameter<C> bias, Parameter<C> old_mean,
-                                  Parameter<C> old_variance, const i64* old_batches, float* table,
-                                  Statistic<C> mean, Statistic<C> variance, i64* batches) {
+struct Finisher {
+  const ChannelParams& p;
+  const ChannelTeam& team;
+  float gain, shift, old_mean, old_variance;
+  bool counts;
+  Bits<8> old_batches;
+
+  // `affine` holds the weight and the bias, and `running` the mean, the variance and the count.
+  // For a cumulative average the count already has this batch, since every block reads it.
+  FASTDW_INLINE Finisher(const ChannelParams& p, const ChannelTeam& team, const Address* affine,
+                         const Address* running)
+      : p(p),
+        team(team),
+        gain(team.read<typename C::P>(affine[0], 1.0f)),
+        shift(team.read<typename C::P>(affine[1], 0.0f)),
+        old_mean(team.read<typename C::P>(running[0], 0.0f)),
+        old_variance(team.read<typename C::P>(running[1], 0.0f)),
+        counts(team.leads && running[2].value && (p.momentum < 0.0f || team.channel == 0)),
+        old_batches(counts ? load_bits<8>(running[2].value) : Bits<8>{}) {}
+
+  // For the team's leader alone.
+  FASTDW_INLINE void finish(Moments total, const Address* running, float* table,
+                            float (&column)[kTableRows]) const {
+    column[kMean] = total.field[1];
+    column[kVariance] = total.field[2] / p.population;
+    column[kScale] = gain * inverse_deviation(column[kVariance], p.eps);
+    column[kBias] = shift;
+    const int at = team.channel;
+    for_each<kTableRows>([&](int i) { store(table + i64(i) * p.channels + at, column[i]); });
+    const i64 seen = i64(old_batches.word[1]) << 32 | old_batches.word[0];
+    const Statistic<C> mean = running[0], variance = running[1];
+    if (mean) {
+      const float share = p.momentum < 0.0f ? 1.0f / float(seen) : p.momentum;
+      const float unbiased = total.field[2] / (p.population - 1.0f);
+      store(mean + at, multiply_add(share, column[kMean], (1.0f - share) * old_mean));
+      store(variance + at, multiply_add(share, unbiased, (1.0f - share) * old_variance));
+    }
+    if (counts && at == 0) {
+      const i64 next = seen + (p.momentum >= 0.0f);
+      store_bits(running[2].value, Bits<8>{{u32(next), u32(next >> 32)}});
+    }
+  }
+};
+
+// The arguments of a kernel that ends with kRunning tensors which it updates in place. The emulator
+// runs each launch twice, so there copies of their old values follow the other tensors that it
+// reads.
+template <int kReads, int kWrites, int kRunning, int kCount>
+struct Updating {
+  static constexpr bool kCopies = kCount > kReads + kWrites + kRunning;
+  Address all[kCount];
+
+  FASTDW_INLINE const Address* reads() const { return all; }
+  FASTDW_INLINE const Address* writes() const { return running() - kWrites; }
+  FASTDW_INLINE const Address* running() const { return all + kCount - kRunning; }
+  FASTDW_INLINE const Address* old() const { return kCopies ? all + kReads : running(); }
+};
+
+// Reads moments[channel][part], the weight and the bias; writes the table.
+template <typename C, typename... Addresses>
+FASTDW_INLINE void finish_moments(const ChannelParams& p, Addresses... addresses) {
+  const Updating<3, 1, 3, sizeof...(addresses)> tensors = {{addresses...}};
   const ChannelTeam team(p);
-  const float gain = team.read(weight, 1.0f), shift = team.read(bias, 0.0f);
-  const float old[2] = {team.read(old_mean, 0.0f), team.read(old_variance, 0.0f)};
-  const bool counts = team.leads && old_batches && (p.momentum < 0.0f || team.channel == 0);
-  const Bits<8> bits = counts ? load_bits<8>(old_batches) : Bits<8>{};
-  const Moments total = team.merged<Moments>(p, moments);
-  if (!team.leads) return;
-
-  const float spread = total.field[2] / p.population;
-  const float row[] = {total.field[1], spread, gain * inverse_deviation(spread, p.eps), shift};
-  for_each<kTableRows>([&](int i) { store(table + i64(i) * p.channels + team.channel, row[i]); });
-  const i64 seen = i64(bits.word[1]) << 32 | bits.word[0];
-  if (mean) {
-    const float share = p.momentum < 0.0f ? 1.0f / float(seen) : p.momentum;
-    const float unbiased = total.field[2] / (p.population - 1.0f);
-    store(mean + team.channel, multiply_add(share, row[kMean], (1.0f - share) * old[0]));
-    store(variance + team.channel, multiply_add(share, unbiased, (1.0f - share) * old[1]));
-  }
-  if (counts && team.channel == 0) {
-    const i64 next = seen + (p.momentum >= 0.0f);
-    store_bits(batches, Bits<8>{{u32(next), u32(next >> 32)}});
-  }
+  const Finisher<C> finisher(p, team, tensors.reads() + 1, tensors.old());
+  const Moments total = team.merged<Moments>(p, tensors.reads()[0]);
+  float column[kTableRows];
+  if (team.leads) finisher.finish(total, tensors.running(), tensors.writes()[0], column);
 }
 
-// The same in place. The emulator, which runs each launch twice, takes the form above.
-template <typename C>
-FASTDW_INLINE void finish_moments(const ChannelParams& p, const float* moments, Parameter<C> weight,
-                                  Parameter<C> bias, float* table, Statistic<C> mean,
-                                  Statistic<C> variance, i64* batches) {
-  finish_moments<C>(p, moments, weight, bias, mean, variance, batches, table, mean, variance,
-                    batches);
-}
+// Given a channel's sums of g and of g * (x - mean), where g is the gradient of z, the gradient of
+// x is scale * g - offset - slope * (x - mean).
+struct Pull {
+  float offset, slope, grad_weight;
+
+  FASTDW_INLINE Pull(float plain, float weighted, float variance, float scale, float eps,
+                     float population) {
+    const float inverse = inverse_deviation(variance, eps), share = scale / population;
+    grad_weight = inverse * weighted;
+    offset = share * plain;
+    slope = share * inverse * grad_weight;
+  }
+};
 
 }  // namespace fastdw

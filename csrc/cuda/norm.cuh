@@ -117,8 +117,8 @@ FASTDW_INLINE void norm_sums(const WalkParams& p, In<C> grad_output, In<C> input
   walk.collect(mine, sums);
 }
 
-// Adds the sums up into the parameters' gradients, which may be null, and into slopes[2][channel]:
-// the input's gradient is scale * g - slopes[0] - slopes[1] * (x - mean).
+// Adds the sums up into the parameters' gradients, which may be null, and into slopes[2][channel],
+// which holds each Pull's offset and slope.
 template <typename C>
 FASTDW_INLINE void finish_sums(const ChannelParams& p, const float* sums, const float* table,
                                float* slopes, Statistic<C> grad_weight, Statistic<C> grad_bias) {
@@ -127,10 +127,10 @@ FASTDW_INLINE void finish_sums(const ChannelParams& p, const float* sums, const 
   const float scale = team.read(table + i64(kScale) * p.channels, 0.0f);
   const Sums<2> total = team.merged<Sums<2>>(p, sums);
   if (!team.leads) return;
-  const float inverse = inverse_deviation(variance, p.eps), share = scale / p.population;
-  store(slopes + team.channel, share * total.field[0]);
-  store(slopes + p.channels + team.channel, share * inverse * (inverse * total.field[1]));
-  if (grad_weight) store(grad_weight + team.channel, inverse * total.field[1]);
+  const Pull pull(total.field[0], total.field[1], variance, scale, p.eps, p.population);
+  store(slopes + team.channel, pull.offset);
+  store(slopes + p.channels + team.channel, pull.slope);
+  if (grad_weight) store(grad_weight + team.channel, pull.grad_weight);
   if (grad_bias) store(grad_bias + team.channel, total.field[0]);
 }
 

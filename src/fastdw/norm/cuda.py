@@ -1,6 +1,6 @@
 """BatchNorm on the `cuda` backend: three launches each way, or one under frozen statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -8,36 +8,33 @@ from torch import Tensor
 
 from fastdw.backends import cuda
 from fastdw.backends.cuda.emulator import Emulator
-from fastdw.backends.cuda.runtime import Runner, Runtime
+from fastdw.backends.cuda.runtime import Runner, Runtime, aligned
+from fastdw.backends.cuda.source import Launch
 from fastdw.backends.plan import Gradients
 from fastdw.norm import launches
 from fastdw.norm.plan import NormPlan, require_support
 from fastdw.norm.problem import Norm, Operands
 
+Tensors = tuple[Tensor | None, ...]
+Updater = Callable[[Tensors, Tensors, Tensors], None]
 
-class Finish:
-    """Merges partial moments into a table, and updates the running statistics."""
 
-    def __init__(self, norm: Norm, runtime: Runtime, parts: int) -> None:
-        self._emulated = isinstance(runtime, Emulator)
-        self._cumulative = norm.settings.momentum is None
-        tensors = 10 if self._emulated else 7
-        self._run = runtime.load(
-            launches.per_channel("moments.cuh", "finish_moments", tensors, norm, parts)
-        )
+def load_updating(runtime: Runtime, launch: Launch, running: int) -> Updater:
+    """Loads a step that ends with `running` tensors, in threes of mean, variance and count, which
+    it updates in place; see `Updating` and `Finisher` in csrc/cuda/moments.cuh.
+    """
+    emulated, cumulative = isinstance(runtime, Emulator), launch.params.momentum < 0
+    tensors = launch.kernel.tensors + running * (2 if emulated else 1)
+    run = runtime.load(launch._replace(kernel=launch.kernel._replace(tensors=tensors)))
 
-    def __call__(
-        self,
-        moments: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Sequence[Tensor | None],
-        table: Tensor,
-    ) -> None:
-        if self._cumulative and running[2] is not None:
-            running[2].add_(1)
-        old = [None if t is None else t.clone() for t in running] if self._emulated else ()
-        self._run((moments, weight, bias, *old), (table, *running))
+    def update(reads: Tensors, writes: Tensors, statistics: Tensors) -> None:
+        if cumulative and (counts := [t for t in statistics[2::3] if t is not None]):
+            torch._foreach_add_(counts, 1)
+        if emulated:
+            reads += tuple(None if tensor is None else tensor.clone() for tensor in statistics)
+        run(reads, writes + statistics)
+
+    return update
 
 
 class CudaNorm(NormPlan):
@@ -49,7 +46,7 @@ class CudaNorm(NormPlan):
         launches.geometry(norm)  # It may refuse.
         self._runtime = cuda.runtime_for(norm.device)
         self._training = norm.settings.training
-        self._finishes: dict[int, Finish] = {}
+        self._finishes: dict[int, Updater] = {}
 
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
         input, residual, weight, bias, mean, variance, batches, moments = operands
@@ -68,9 +65,10 @@ class CudaNorm(NormPlan):
         else:
             parts = moments.shape[1]
         if parts not in self._finishes:
-            self._finishes[parts] = Finish(self.norm, self._runtime, parts)
+            launch = launches.per_channel("moments.cuh", "finish_moments", 4, self.norm, parts)
+            self._finishes[parts] = load_updating(self._runtime, launch, 3)
         table = self.new_table()
-        self._finishes[parts](moments, weight, bias, (mean, variance, batches), table)
+        self._finishes[parts]((moments, weight, bias), (table,), (mean, variance, batches))
         self._forward((input, residual, table), (output,))
         return output, table
 
@@ -127,7 +125,3 @@ class CudaNorm(NormPlan):
         norm, runtime = self.norm, self._runtime
         activation = None if norm.residual else norm.settings.activation
         return runtime.load(launches.walk(launches.BACKWARD, norm, runtime.device, activation))
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -101,9 +101,11 @@ def walk(
     return Launch(kernel, slices * parts, THREADS, shared_bytes, params)
 
 
-def per_channel(header: str, function: str, tensors: int, norm: Norm, parts: int) -> Launch:
+def per_channel(
+    header: str, function: str, tensors: int, norm: Norm, parts: int, **members: str | int
+) -> Launch:
     """A step that merges `parts` totals for each channel."""
-    config = (("P", TYPE_NAMES[parameter_dtype(norm)]),)
+    config = (("P", TYPE_NAMES[parameter_dtype(norm)]), *members.items())
     kernel = Kernel(header, function, ChannelParams, tensors, config)
     team = min(WARP, 1 << (parts - 1).bit_length())
     _, momentum, eps, _ = norm.settings

@@ -127,7 +127,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     return call.forward(operands, True)
 
 
-def _like_input(input: Tensor) -> Tensor:
+def like_input(input: Tensor) -> Tensor:
     return torch.empty_like(input.contiguous(memory_format=layout_of(input)))
 
 
@@ -135,7 +135,7 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     _check_operator(*_arguments(*arguments))
     input = arguments[0]
     dtype = torch.promote_types(input.dtype, torch.float32)
-    return _like_input(input), input.new_empty(TABLE_ROWS, input.shape[1], dtype=dtype)
+    return like_input(input), input.new_empty(TABLE_ROWS, input.shape[1], dtype=dtype)
 
 
 def _backward(
@@ -160,14 +160,14 @@ def _backward(
     grads = call.backward(tensors, needs, call.is_routine(*tensors))
     if call.has_kernels:
         return grads
-    return (*[g if g is None else _like_input(input).copy_(g) for g in grads[:2]], *grads[2:])
+    return (*[g if g is None else like_input(input).copy_(g) for g in grads[:2]], *grads[2:])
 
 
 def _backward_fake(*arguments: Any) -> Gradients:
     _, _, input, residual, weight, bias, _, _, activation, needs = arguments
     return (
-        _like_input(input) if needs[0] else None,
-        None if residual is None or activation is None else _like_input(input),
+        like_input(input) if needs[0] else None,
+        None if residual is None or activation is None else like_input(input),
         weight.new_empty(weight.shape) if needs[2] else None,
         bias.new_empty(bias.shape) if needs[3] else None,
     )

@@ -1,0 +1,40 @@
+"""The branches on the `cpu` backend: one native call each way."""
+
+import torch
+from torch import Tensor
+
+from fastdw.backends import cpu
+from fastdw.backends.plan import addresses
+from fastdw.norm.branches.plan import BRANCHES, BranchPlan, Tensors
+from fastdw.norm.cpu import dtype_code, statistics
+from fastdw.norm.problem import Settings
+from fastdw.problem import Problem
+
+
+class CpuBranches(BranchPlan):
+    def __init__(self, problem: Problem, parameter_dtype: torch.dtype, settings: Settings) -> None:
+        super().__init__(problem, parameter_dtype, settings)
+        shared, native = statistics(self.norm), cpu._native()
+        geometry = native.Geometry(
+            *(dtype_code(problem.dtype), problem.channels_last, problem.batch, problem.channels),
+            *(1, 0),
+            *[(a.size, a.out, a.taps, a.stride, a.dilation, a.padding) for a in problem.axes],
+        )
+        self._operator = native.CpuBranches(shared, geometry)
+
+    def forward(self, input: Tensor, parameters: Tensors, running: Tensors) -> Tensors:
+        results = self.new_results(input)
+        norms = [
+            tensor
+            for b in range(BRANCHES)
+            for tensor in (*parameters[b + BRANCHES :: BRANCHES], *running[3 * b : 3 * b + 3])
+        ]
+        self._operator.forward(*addresses(input, *parameters[:BRANCHES], *norms, *results))
+        return results
+
+    def backward(
+        self, input: Tensor, saved: Tensor, grads: Tensors, needs_input: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        results = self.new_gradients(input, needs_input)
+        self._operator.backward(*addresses(input, saved, *grads, *results))
+        return results
