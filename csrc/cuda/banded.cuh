@@ -22,7 +22,7 @@ class Banded {
     const Strip<C, Source> source(region, lane % 16, lane / 16 * kLine);
     float sums[kRows][kOut][4];
     for_each<kRows * kOut * 4>([&](int i) { sums[i / 4 / kOut][i / 4 % kOut][i % 4] = bias; });
-    u32 bands[C::kTapsDown][kBands];
+    u32 bands[C::kTapsDown][2][kBands];
     for_each_constant<kSteps>([&](auto constant) {
       constexpr int kStep = constant.kValue;
       if constexpr (tap_at(kStep) >= 0)
@@ -34,9 +34,9 @@ class Banded {
           const int i = n + kFirst + band;
           if (count == 2) {
             multiply_matrices<T>(sums[r][n], {{a[i][0], a[i][1], a[i + 1][0], a[i + 1][1]}},
-                                 bands[tap][band], bands[tap][band + 1]);
+                                 bands[tap][band % 2][band], bands[tap][band % 2][band + 1]);
           } else {
-            multiply_half_matrices<T>(sums[r][n], a[i][0], a[i][1], bands[tap][band]);
+            multiply_half_matrices<T>(sums[r][n], a[i][0], a[i][1], bands[tap][0][band]);
           }
         });
       }
@@ -60,34 +60,37 @@ class Banded {
   }
 
   // Calls add(row, column, sum) once for each tap, with the sum of owned x source at that tap.
-  // Blocks of source^T x owned that are equally far from the diagonal share their registers.
+  // Blocks of owned^T x source that are equally far from the diagonal share their registers.
   template <typename Add>
   static FASTDW_INLINE void correlate(int lane, Shared region, Add add) {
     const Strip<C, Source> source(region, lane % 16, lane / 16 * kLine);
-    const Strip<C, Owned> owned(region, lane % 16, lane / 16 * kLine);
-    u32 b[kRows][kOut][2];
-    for_each<kRows>([&](int r) { read_row<true>(owned[r], b[r]); });
-    float sums[C::kTapsDown][kPairs][4] = {};
+    const Strip<C, Owned> owned(region, lane % 8 + lane / 16 * 8, lane / 8 % 2 * kLine);
+    // An odd last block is paired with zeros.
+    Bits<16> a[kRows][ceil_divide(kOut, 2)];
+    for_each<kRows>([&](int r) {
+      for_each<ceil_divide(kOut, 2)>([&](int n) {
+        a[r][n] = load_matrices<4, true>(owned[r] + n * 2 * kLine);
+        if (2 * n + 1 == kOut) a[r][n].word[1] = a[r][n].word[3] = 0;
+      });
+    });
+    u32 b[kSteps][kIn][2];
     for_each_constant<kSteps>([&](auto constant) {
-      constexpr int kStep = constant.kValue, kDone = tap_at(kStep - (kRows - 1));
-      if constexpr (is_needed(kStep)) {
-        u32 a[kIn][2];
-        read_row<true>(source[kStep - C::kPadTop], a);
-        const auto block = [&](int i, int half) { return within(i, kIn) ? a[i][half] : 0u; };
-        for_each<kOut * kPairs>([&](int item) {
-          const int n = item / kPairs, pair = item % kPairs, i = n + kFirst + 2 * pair;
-          if (i + 1 < 0 || i >= kIn || (i < 0 && 2 * pair + 1 == kBands)) return;
-          for_each<kRows>([&](int r) {
-            const int tap = tap_at(kStep - r);
-            if (tap < 0) return;
-            multiply_matrices<T>(sums[tap][pair],
-                                 {{block(i, 0), block(i + 1, 0), block(i, 1), block(i + 1, 1)}},
-                                 b[r][n][0], b[r][n][1]);
+      constexpr int kStep = constant.kValue, kTop = kStep - (kRows - 1), kTap = tap_at(kTop);
+      if constexpr (is_needed(kStep)) read_row<true>(source[kStep - C::kPadTop], b[kStep]);
+      if constexpr (kTap >= 0 && meets_source(kTap)) {
+        // The first block of a pair lies on band d, and the second on band d - 1.
+        float sums[kBands + 1][4] = {}, bands[kBands][2];
+        for_each<kRows>([&](int r) {
+          for_each<ceil_divide(kOut, 2) * (kBands + 1)>([&](int item) {
+            const int n = item / (kBands + 1), d = item % (kBands + 1), i = 2 * n + kFirst + d;
+            if (!has_step(kTop + r) || !within(i, kIn) || (d == kBands && 2 * n + 1 == kOut))
+              return;
+            multiply_matrices<T>(sums[d], a[r][n], b[kTop + r][i][0], b[kTop + r][i][1]);
           });
         });
-      }
-      if constexpr (kDone >= 0) {
-        if constexpr (meets_source(kDone)) add_diagonals(lane, kDone, sums[kDone], add);
+        for_each<kBands * 2>(
+            [&](int i) { bands[i / 2][i % 2] = sums[i / 2][i % 2] + sums[i / 2 + 1][2 + i % 2]; });
+        add_diagonals(lane, kTap, bands, add);
       }
     });
   }
@@ -121,7 +124,7 @@ class Banded {
   // Owned block n meets source blocks n + kFirst onwards, from column kLead of the first.
   static constexpr int kFirst = floor_divide(Source::kLeft - C::kPadLeft, 8);
   static constexpr int kLead = Source::kLeft - C::kPadLeft - 8 * kFirst;
-  static constexpr int kBands = ceil_divide(kLead + kSpan + 7, 8), kPairs = ceil_divide(kBands, 2);
+  static constexpr int kBands = ceil_divide(kLead + kSpan + 7, 8), kPairs = kBands / 2 + 1;
 
   static FASTDW_INLINE u32 pair_mask(bool low, bool high) {
     return (low ? 0xffffu : 0u) | (high ? 0xffff0000u : 0u);
@@ -133,15 +136,19 @@ class Banded {
     return distance >= 0 && distance % C::kDilationDown == 0 && tap < C::kTapsDown ? tap : -1;
   }
 
+  static FASTDW_INLINE constexpr bool has_step(int step) {
+    return Strip<C, Source>::any_has(step - C::kPadTop);
+  }
+
   static FASTDW_INLINE constexpr bool is_needed(int step) {
     bool met = false;
     for (int r = 0; r < kRows; ++r) met |= tap_at(step - r) >= 0;
-    return met && Strip<C, Source>::any_has(step - C::kPadTop);
+    return met && has_step(step);
   }
 
   static FASTDW_INLINE constexpr bool meets_source(int tap) {
     bool met = false;
-    for (int r = 0; r < kRows; ++r) met |= is_needed(tap * C::kDilationDown + r);
+    for (int r = 0; r < kRows; ++r) met |= has_step(tap * C::kDilationDown + r);
     return met;
   }
 
@@ -157,8 +164,9 @@ class Banded {
     }
   }
 
-  // Reads up to 15 elements past either end of the filter, and masks them.
-  static FASTDW_INLINE void read_bands(int lane, Shared filter, int tap, u32 (&bands)[kBands]) {
+  // Reads up to 15 elements past either end of the filter, and masks them. Each block is made
+  // twice, to be paired with the one before it and with the one after.
+  static FASTDW_INLINE void read_bands(int lane, Shared filter, int tap, u32 (&bands)[2][kBands]) {
     constexpr int kDirection = C::kBackward ? -kSize<T> : kSize<T>, kApart = C::kDilationAcross;
     const int start = lane % 4 * 2 - lane / 4 - kLead;
     filter += (C::kBackward ? C::kTapsDown * C::kTapsAcross - 1 : 0) * kSize<T>;
@@ -174,18 +182,20 @@ class Banded {
         bits[i] = load_bits<2>(from + tap * C::kTapsAcross * kDirection).word[0];
       });
       const bool full = kApart == 1 && band * 8 - 7 - kLead >= 0 && band * 8 + 7 - kLead < kSpan;
-      bands[band] = halves(bits[0], bits[1], 0) & (full ? ~0u : pair_mask(valid[0], valid[1]));
+      const u32 keep = full ? ~0u : pair_mask(valid[0], valid[1]);
+      bands[0][band] = halves(bits[0], bits[1], 0) & keep;
+      bands[1][band] = (bits[1] * 0x10000u + bits[0]) & keep;
     });
   }
 
-  // The products of one source row: `count` blocks of the band at a time. Where a block is left
-  // over, it is the one that keeps the others in the registers that they were loaded into.
+  // The products of one source row: `count` blocks of the band at a time. Source blocks are paired
+  // as they were loaded, because an instruction takes neighbouring registers.
   template <typename Body>
   static FASTDW_INLINE void for_each_product(int step, Body body) {
     for_each<kPairs * kOut>([&](int item) {
       const int pair = item / kOut, n = item % kOut;
       const int first = most(0, -(n + kFirst)), end = least(kBands, kIn - n - kFirst);
-      const int early = (end - first) & (n + kFirst + first) & 1;
+      const int early = (n + kFirst + first) & 1;
       const int band = most(first, first + 2 * pair - early);
       const int count = least(end, first + 2 * pair + 2 - early) - band;
       if (count <= 0) return;
@@ -195,24 +205,24 @@ class Banded {
     });
   }
 
-  // Element (i, o) of the sums belongs to position i - o - kLead of the span. Shuffles bring
+  // Element (o, i) of band d belongs to position 8 d + i - o - kLead of the span. Shuffles bring
   // positions 8 n + g to the lanes of row g, and a fold adds up each row.
   template <typename Add>
-  static FASTDW_INLINE void add_diagonals(int lane, int tap, const float (&sums)[kPairs][4],
+  static FASTDW_INLINE void add_diagonals(int lane, int tap, const float (&bands)[kBands][2],
                                           Add add) {
     constexpr int kBlocks = ceil_divide(kSpan, 8), kGroup = kBlocks > 2 ? 4 : kBlocks;
     const int g = lane / 4, t = lane % 4;
-    const auto sum = [&](int block, int i) {
-      return block < kBands ? sums[block / 2][block % 2 * 2 + i] : 0.0f;
-    };
+    const auto band = [&](int d, int i) { return d < kBands ? bands[d][i] : 0.0f; };
     for_each<ceil_divide(kBlocks, kGroup)>([&](int group) {
       float values[kGroup] = {};
       for_each<kGroup * 2>([&](int item) {
-        const int n = group * kGroup + item / 2, i = item % 2, shift = 2 * t + i + kLead;
+        const int n = group * kGroup + item / 2, i = item % 2, behind = g + kLead - 2 * t - i;
         if (n >= kBlocks) return;
-        const int ahead = shift / 8 + (g < shift % 8);
-        const float offer = ahead == 0 ? sum(n, i) : ahead == 1 ? sum(n + 1, i) : sum(n + 2, i);
-        values[item / 2] += shuffle(offer, (g + shift) % 8 * 4 + t);
+        const float offer = behind <= 0                ? band(n, i)
+                            : behind <= 8 || kLead < 2 ? band(n + 1, i)
+                                                       : band(n + 2, i);
+        const float moved = shuffle(offer, (-behind & 7) * 4 + t);
+        values[item / 2] = i ? values[item / 2] + moved : moved;
       });
       const float folded = fold_lanes<4>(values);
       const int at = (group * kGroup + t) * 8 + g;

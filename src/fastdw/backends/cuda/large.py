@@ -155,9 +155,9 @@ def _registers(problem: Problem, shape: Slabs, needs_weight: bool) -> int:
         return rows * columns.owned + problem.width.taps + 48
     bands = ceil_div(problem.width.span + 14, 8)
     ring = min(rows, problem.height.taps)
-    convolve = rows * columns.owned // 2 + (ring + 1) * bands
-    correlate = rows * columns.owned // 4 + (ring + 1) * round_up(bands, 2) * 2
-    return max(convolve, needs_weight * correlate) + columns.source // 2 + 40
+    convolve = rows * columns.owned // 2 + (ring + 1) * 2 * bands + columns.source // 4
+    correlate = (rows * columns.owned + (rows + 1) * columns.source) // 4 + 6 * bands
+    return max(convolve, needs_weight * correlate) + 40
 
 
 def _move_cycles(
@@ -203,7 +203,7 @@ def _option(
     writes, correlates, sums = needs or (True, False, False)
 
     # A region: zeros, the filter between margins, its gradient, and the boxes.
-    zero_bytes = max(columns.source, columns.owned) * size
+    zero_bytes = max(columns.source, columns.owned) * size + LINE
     filter_offset = zero_bytes + 2 * LINE
     totals_offset = filter_offset + round_up(problem.taps * size, LINE) + 3 * LINE
     offset = totals_offset + correlates * round_up(problem.taps * 4, LINE)
@@ -213,7 +213,7 @@ def _option(
     region_bytes = max(offset + source_bytes, owned_offset + owned_bytes)
     # The stages follow the regions.
     pixel_bytes = staged * shape.slabs * channels * size
-    source_stage = channels * region_bytes + 64
+    source_stage = channels * region_bytes + 128
     owned_stage = source_stage + rows.source * columns.source * pixel_bytes
     shared_bytes = owned_stage + correlates * rows.owned * columns.owned * pixel_bytes
 
