@@ -10,10 +10,11 @@ import torch
 from support import DTYPES, assert_matches_oracle
 
 import fastdw
-from fastdw import dispatch, oracle
+from fastdw import activations, dispatch, oracle
 from fastdw.backends import cpu
 from fastdw.backends.plan import addresses
 from fastdw.bench.samples import forward_backward, make_problem, public_function, random_sample
+from fastdw.problem import Factors, Options
 
 layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 
@@ -33,6 +34,8 @@ CUTS = {
     "copies": ((2, 35, 40, 41), 3, 2, 1, 1, 3),
     "separable tiles": ((2, 24, 70, 61), 3, 1, 1, 1, 1, 40),
     "separable spans": ((1, 20, 9000), 3, 2, 1, 1, 2, 48),
+    "separable spans of rows": ((1, 130, 7, 1100), 3, (2, 1), (1, 4), (1, 2), 1, 24),
+    "separable, strides past the filter": ((2, 9, 150, 140), 2, 5, 3, 1, 2, 200),
     "separable, one tile": ((1, 530, 7, 7), 3, 1, 1, 1, 1, 300),
     "separable, one slab": ((2, 275, 15, 14), 3, 1, 1, 1, 1, 272),
 }
@@ -82,6 +85,16 @@ def random_problems(seed):
             yield problem
 
 
+def random_options(problem, draw):
+    first, middle, last = (draw.choice([None, None, *activations.FUNCTIONS]) for _ in range(3))
+    bias, residual, composed, wide = (draw.random() < 0.4 for _ in range(4))
+    kernel = tuple(axis.taps for axis in problem.axes)
+    depth = draw.randint(problem.taps, 2 * problem.taps + 1)
+    D = Factors(kernel, depth, wide and problem.dtype != torch.float32) if composed else None
+    between = (bias, middle, residual) if problem.pointwise else (False, None, False)
+    return Options(first, *between, last, D if problem.taps < 50 else None)
+
+
 @pytest.mark.parametrize("taps", range(1, 9))
 def test_every_strip_length(taps):
     for length in range(1, 16):
@@ -113,10 +126,13 @@ def test_every_matrix_tile(channels_last):
 
 
 @layouts
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize(("dtype", "fused"), [("bf16", False), ("fp32", False), ("fp32", True)])
 @pytest.mark.parametrize("cut", CUTS)
-def test_cuts_are_right_and_the_same_on_any_number_of_threads(cut, dtype, channels_last):
+def test_cuts_are_right_and_the_same_on_any_number_of_threads(cut, dtype, fused, channels_last):
     problem = make_problem(*CUTS[cut], dtype=DTYPES[dtype], channels_last=channels_last)
+    if fused:
+        between = (True, "relu6", channels_last) if problem.pointwise else (False, None, False)
+        problem = problem._replace(options=Options("hardswish", *between, "silu"))
     sample = random_sample(problem)
     alone = run(problem, sample)
     assert max(oracle.error_ratios(problem, alone, *sample).values()) <= 1
@@ -169,6 +185,48 @@ def test_random_problems_stay_inside_their_tensors(at_end):
         plan._forward(*addresses(*given[1:], results[0]))
         plan._backward(*addresses(*given[:-1], *results[1:]))
         assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1, problem
+
+
+def test_random_options_stay_inside_their_tensors():
+    draw = random.Random(3)
+    for problem in random_problems(seed=3):
+        options, at_end = random_options(problem, draw), draw.random() < 0.7
+        problem = problem._replace(options=options)
+        plan, sample = dispatch.plan(problem), random_sample(problem)
+        count = len(problem.parameter_shapes)
+        weights = [weight.contiguous() for weight in sample.weights[:count]]
+        leaves = [sample.input, *weights, *sample.weights[count:], sample.bias]
+        grad, *given = (fenced(tensor, at_end) for tensor in (sample.grad_output, *leaves))
+        saved = given[: 1 + count]
+        output, before, *grads = (
+            fenced(torch.full_like(tensor, torch.nan), at_end)
+            for tensor in (grad, grad, *saved, sample.bias)
+        )
+        before = before if options.keeps_preactivation else None
+        plan._forward(*addresses(*given, output, before))
+        kept = options.activation and (output if before is None else before)
+        residual = fenced(output, at_end) if options.residual else None
+        plan._backward(*addresses(grad, *saved, *grads, kept, residual))
+        results = [output, *grads[:-1], *[residual] * options.residual, grads[-1]]
+        assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1, problem
+
+
+@pytest.mark.parametrize("name", activations.FUNCTIONS)
+def test_activations_at_kinks_and_extremes(name):
+    kinks = torch.tensor([-3.0, 0.0, 3.0, 6.0])
+    far = torch.tensor([1e-30, 20.0, 87.5, 200.0, 1e18])
+    near = [kinks.nextafter(kinks + side) for side in (-1, 0, 1)]
+    x = torch.cat([torch.linspace(-12, 12, 4001), far, -far, *near])
+    x, wide = x.view(1, 1, -1).requires_grad_(), x.double().requires_grad_()
+    output = fastdw.depthwise_conv(x, torch.ones(1, 1, 1), activation=name)
+    expected = activations.FUNCTIONS[name](wide)
+    (output.sum() + expected.sum()).backward()
+    assert ((output.flatten() - expected).abs() <= 2e-7 * wide.abs() + 1e-45).all()
+    torch.testing.assert_close(x.grad.flatten().double(), wide.grad, rtol=0, atol=2e-6)
+    special = torch.tensor([[[torch.nan, torch.inf]]])
+    output = fastdw.depthwise_conv(special, torch.ones(1, 1, 1), activation=name).flatten()
+    assert output[0].isnan()
+    assert output[1] == (6 if name == "relu6" else torch.inf)
 
 
 def test_a_nan_reaches_only_its_windows_in_random_problems():

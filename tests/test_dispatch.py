@@ -32,12 +32,13 @@ LAYERS = [
     {"norm"},
     {"do"},
     {"functional"},
+    {"do_ops"},
     {"ops", "arguments"},
     {"autograd"},
     {"dispatch", "schema"},
     {"backends", "memo"},
     {"problem"},
-    {"activations"},
+    {"activations", "composition"},
     {"errors", "_C", "__version__"},
 ]
 

@@ -249,16 +249,16 @@ def test_opcheck(name):
     options, (grad, input, weights, bias) = case.problem.options, case.sample
     operator, main, tail = schema.arguments(weights, options)
     window = ([2, 1], [1], [1], [])
-    checks = {operator: (input, *main, bias, *window, *tail.values())}
+    checks = {operator: ((input, *main, bias, *window), tail)}
     if options.keeps_preactivation:
         checks[f"{operator}_keeping"] = checks[operator]
     weights = weights[: len(weights) - options.residual]
     tail = schema.arguments(weights, options.without("residual"))[2]
     mask = [True, False, *[True] * len(weights)]
-    arguments = (grad, torch.randn_like(grad), input, *main, mask, *window, *tail.values())
+    arguments = (grad, torch.randn_like(grad), input, *main, mask, *window), tail
     checks[f"{operator}_fused_backward"] = arguments
     for operator, arguments in checks.items():
-        results = torch.library.opcheck(getattr(OPS, operator).default, arguments)
+        results = torch.library.opcheck(getattr(OPS, operator).default, *arguments)
         assert set(results.values()) == {"SUCCESS"}
 
 

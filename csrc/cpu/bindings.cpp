@@ -5,6 +5,7 @@
 #include <array>
 
 #include "cpu/isa.h"
+#include "cpu/operator.h"
 #include "cpu/planar.h"
 #include "cpu/separable.h"
 #include "cpu/threads.h"
@@ -20,25 +21,65 @@ Geometry with_long_rows(Geometry g) {
   return g;
 }
 
+// Gives the addresses in turn, and then nulls.
+auto in_turn(const py::args& addresses) {
+  return [&addresses, index = std::size_t{0}]() mutable -> void* {
+    if (index == addresses.size()) return nullptr;
+    return reinterpret_cast<void*>(addresses[index++].cast<std::uintptr_t>());
+  };
+}
+
+template <class Convolution>
+void bind_operator(py::module_& module, const char* name) {
+  using Operator = cpu::Operator<Convolution>;
+  py::class_<Operator>(module, name)
+      .def(py::init([](const std::string& instruction_set, const Geometry& geometry,
+                       cpu::Fusion fusion, const cpu::Composer* composer) {
+        fusion.composed = composer;
+        return new Operator(cpu::kernels_for(instruction_set), with_long_rows(geometry), fusion,
+                            composer);
+      }))
+      .def("forward",
+           [](const Operator& self, const py::args& addresses) {
+             const auto tensors = self.forward_tensors(in_turn(addresses));
+             py::gil_scoped_release release;
+             self.forward(tensors);
+           })
+      .def("backward", [](const Operator& self, const py::args& addresses) {
+        const auto tensors = self.backward_tensors(in_turn(addresses));
+        py::gil_scoped_release release;
+        self.backward(tensors);
+      });
+}
+
 template <class>
 using Address = std::uintptr_t;
 
-template <class Operator, class... Pointers>
-auto on_addresses(void (Operator::*pass)(Pointers...) const) {
-  return [pass](const Operator& self, Address<Pointers>... addresses) {
+template <class... Pointers>
+auto on_addresses(void (cpu::Composer::*pass)(Pointers...) const) {
+  return [pass](const cpu::Composer& self, Address<Pointers>... addresses) {
     py::gil_scoped_release release;
     (self.*pass)(reinterpret_cast<Pointers>(addresses)...);
   };
 }
 
-template <class Operator>
-void bind_operator(py::module_& module, const char* name) {
-  py::class_<Operator>(module, name)
-      .def(py::init([](const std::string& instruction_set, const Geometry& geometry) {
-        return new Operator(cpu::kernels_for(instruction_set), with_long_rows(geometry));
+void bind_options(py::module_& module) {
+  using cpu::Activation;
+  py::class_<cpu::Fusion>(module, "CpuFusion")
+      .def(py::init([](int input, int middle, int output, bool middle_bias, bool residual) {
+        return cpu::Fusion{Activation{input}, Activation{middle}, Activation{output}, middle_bias,
+                           residual};
+      }));
+  py::class_<cpu::Composer>(module, "CpuComposer")
+      .def(py::init([](const std::string& instruction_set, int dtype, int parameter_dtype,
+                       bool channels_last, Index groups, Index copies, Index channels, Index taps,
+                       Index depth) {
+        return new cpu::Composer(cpu::kernels_for(instruction_set),
+                                 {Dtype{dtype}, Dtype{parameter_dtype}, channels_last, groups,
+                                  copies, channels, taps, depth});
       }))
-      .def("forward", on_addresses(&Operator::forward))
-      .def("backward", on_addresses(&Operator::backward));
+      .def("forward", on_addresses(&cpu::Composer::forward))
+      .def("backward", on_addresses(&cpu::Composer::backward));
 }
 
 Axis axis(const std::array<Index, 6>& a) { return {a[0], a[1], a[2], a[3], a[4], a[5]}; }
@@ -58,6 +99,7 @@ void bind_cpu(py::module_& module) {
                         axis(height),
                         axis(width)};
       }));
+  bind_options(module);
   bind_operator<cpu::Depthwise>(module, "CpuDepthwise");
   bind_operator<cpu::Planar>(module, "CpuPlanar");
   module.def("cpu_planar_suits", [](const std::string& instruction_set, const Geometry& geometry) {

@@ -27,11 +27,12 @@ bool works_in_place(const Kernels& kernels, const Geometry& g) {
 
 }  // namespace
 
-Depthwise::Depthwise(const Kernels& kernels, const Geometry& g)
+Depthwise::Depthwise(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
     : kernels_(kernels),
       geometry_(g),
+      fusion_(fusion),
       in_place_(works_in_place(kernels, g)),
-      filters_(kernels, g, in_place_),
+      filters_(kernels, g, filter_dtype(g, fusion), in_place_),
       forward_(kernels, g, false),
       backward_(kernels, g, true) {}
 
@@ -55,24 +56,25 @@ Image Depthwise::output_image(const void* data) const {
                      g.height.out, g.width.out, in_place_);
 }
 
-// How many channels of a tile to take at a time. Channels-last runs should be long.
-Index Depthwise::chunk_channels(Index pixels) const {
-  if (geometry_.channels_last) return in_place_ ? 4096 : 256;
+// How many channels of a tile to take at a time. Channels-last runs should be long. A source that
+// is `activated` is copied, even where it could be used in place.
+Index Depthwise::chunk_channels(Index pixels, bool activated) const {
+  if (geometry_.channels_last) return in_place_ && !activated ? 4096 : 256;
   return std::max<Index>(1, kPlaneGroupFloats / kernels_.lanes / pixels) * kernels_.lanes;
 }
 
-Tiling Depthwise::tiling(const Stencil& stencil, bool far) const {
+Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const {
   const Geometry& g = geometry_;
   // Groups of 32 channels keep threads out of each other's cache lines.
   Tiling tiles(g.batch, stencil,
                channel_split(kernels_, g.channels, g.channels_last ? 32 : kernels_.lanes));
   if (!g.channels_last) tiles.limit_window(stencil, kPlaneWindowFloats / kernels_.lanes);
-  tiles.groups.limit_to(chunk_channels(tiles.tile_pixels()));
+  tiles.groups.limit_to(chunk_channels(tiles.tile_pixels(), activated));
   if (g.channels_last) {
     const Index channels = tiles.groups.longest();
     tiles.limit_window(stencil, kWindowFloats / (far ? 2 : 1) / channels);
     // In place a halo costs nothing, so a tile can be just what is fetched ahead.
-    if (in_place_ && far) {
+    if (in_place_ && far && !activated) {
       const Index across = stencil.width.backward ? 1 : g.width.stride,
                   down = stencil.height.backward ? 1 : g.height.stride;
       const Index room = kPrefetchedFloats / channels / across;
@@ -84,17 +86,17 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far) const {
   return tiles;
 }
 
-void Depthwise::forward(const void* input, const void* weight, const void* bias,
-                        void* output) const {
+void Depthwise::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
   const Index threads = threads_for(cycles());
   const bool far = outgrows_cache(input_bytes(g) + output_bytes(g));
-  advise_huge_pages(output, output_bytes(g));
+  advise_huge_pages(t.output, output_bytes(g));
+  advise_huge_pages(t.preactivation, output_bytes(g));
   Buffer buffer;
-  float* const filters = filters_.pack(weight, bias, buffer);
-  const auto start = bias ? Stencil::Start::kBias : Stencil::Start::kZero;
+  float* const filters = filters_.pack(t.weights.filters, t.bias, buffer);
+  const auto start = t.bias ? Stencil::Start::kBias : Stencil::Start::kZero;
 
-  Tiling tiles = tiling(forward_, far);
+  Tiling tiles = tiling(forward_, far, fusion_.input != Activation::kIdentity);
   if (!g.channels_last) spread(tiles.groups, tiles.tiles(), threads, 1);
   tiles.spread(threads, 32, 1);
   // Items follow the order of memory: a run of tiles goes by before the next group starts.
@@ -104,21 +106,26 @@ void Depthwise::forward(const void* input, const void* weight, const void* bias,
   };
 
   parallel_for(tiles.items(), threads, [&](Range items) {
-    Window source(kernels_, input_image(input)), target(kernels_, output_image(output));
+    Window source(kernels_, input_image(t.input)), target(kernels_, output_image(t.output)),
+        kept(kernels_, output_image(t.preactivation));
     Sweeps sweeps;
     for (Index item = items.begin; item < items.end; ++item) {
       bool look_ahead = far && item + 1 < items.end;
       filters_.for_chunks(box_of(item), g.channels, [&](Box box) {
-        const View& window = source.read(forward_.window(box));
+        const View& window = source.read_activated(forward_.window(box), fusion_.input);
         for (; box.copy < g.multiplier; ++box.copy) {
-          forward_.convolve(sweeps, box, window, target.open(box), filters_.view(filters, box),
-                            start);
+          const View& result = target.open(box);
+          const View& sums = t.preactivation ? kept.open(box) : result;
+          forward_.convolve(sweeps, box, window, sums, filters_.view(filters, box), start);
           if (std::exchange(look_ahead, false)) {
             const Box next = box_of(item + 1);
             source.expect(forward_.window(next), sweeps.lookahead);
             target.expect(next, sweeps.lookahead);
+            if (t.preactivation) kept.expect(next, sweeps.lookahead);
           }
           sweeps.run(kernels_, box);
+          activate(kernels_, fusion_.output, box, result, sums);
+          kept.write();
           target.write();
         }
       });
@@ -126,68 +133,95 @@ void Depthwise::forward(const void* input, const void* weight, const void* bias,
   });
 }
 
-void Depthwise::backward(const void* grad_output, const void* input, const void* weight,
-                         void* grad_input, void* grad_weight, void* grad_bias) const {
-  Buffer buffer;
-  float* const filters = grad_input ? filters_.pack(weight, nullptr, buffer) : nullptr;
-  backward_from(output_image(grad_output), input, filters, grad_input, grad_weight, grad_bias);
-}
-
-void Depthwise::backward_from(const Image& grad_output, const void* input, float* filters,
-                              void* grad_input, void* grad_weight, void* grad_bias) const {
+void Depthwise::backward(const BackwardTensors& t) const {
   const Geometry& g = geometry_;
   const Index threads = threads_for(2 * cycles());
   const bool far = outgrows_cache(2 * input_bytes(g) + output_bytes(g));
-  advise_huge_pages(grad_input, input_bytes(g));
+  advise_huge_pages(t.grad_input, input_bytes(g));
 
   // Tiles and slabs fix the order of the sums, so only the groups may depend on the thread count.
-  Tiling tiles = tiling(backward_, far);
+  Tiling tiles = tiling(backward_, far, t.kept);
   while (tiles.items() < kMostThreads && tiles.refine(kLeastPixels, g.channels)) {
   }
   const Split slabs =
       plan_slabs(tiles.tiles(), tiles.groups.parts, ceil_div(kLeastPixels, tiles.tile_pixels()),
-                 std::max<Index>(4096, 32 * taps(g)) / tiles.tile_pixels());
+                 std::max(kMostSlabPixels, 32 * taps(g)) / tiles.tile_pixels());
   spread(tiles.groups, slabs.parts, threads, 1);
-  const bool sums = grad_weight || grad_bias;
-  Buffer buffer;
-  float* const partials = sums ? buffer.reserve(slabs.parts * filters_.size()) : nullptr;
+  const bool sums = t.grads.filters || t.grad_bias;
+  Buffer filter_buffer, partial_buffer;
+  float* const filters =
+      t.grad_input ? filters_.pack(t.weights.filters, nullptr, filter_buffer) : nullptr;
+  const Index slab_size = sums ? filters_.size() : 0;
+  float* const partials = partial_buffer.reserve(slabs.parts * slab_size);
 
   parallel_for(slabs.parts * tiles.groups.parts, threads, [&](Range items) {
-    Window source(kernels_, grad_output), inputs(kernels_, input_image(input)),
-        target(kernels_, input_image(grad_input));
-    Sweeps sweeps;
+    Window source(kernels_, output_image(t.grad_output)), kept(kernels_, output_image(t.kept));
+    Gradients gradients(*this, t.input, filters, t.grad_input, t.grads.filters, t.grad_bias);
     for_slab_tiles(slabs, tiles.groups.parts, items, [&](SlabTile now, const SlabTile* then) {
       bool look_ahead = far && then;
-      filters_.for_chunks(tiles.box(now.tile, now.group), g.channels, [&](Box box) {
-        const View values = grad_weight ? inputs.read(box) : View{};
-        const View result = grad_input ? target.open(box) : View{};
-        for (; box.copy < g.multiplier; ++box.copy) {
-          const View& window = source.read(backward_.window(box));
-          const FilterView sum =
-              sums ? filters_.view(partials + now.slab * filters_.size(), box) : FilterView{};
-          if (now.first) std::fill_n(sum.data, blocks(kernels_, box) * sum.block, 0.0f);
-          if (grad_input) {
-            backward_.convolve(sweeps, box, window, result, filters_.view(filters, box),
-                               box.copy ? Stencil::Start::kTarget : Stencil::Start::kZero);
-          }
-          if (grad_weight) backward_.correlate(sweeps, box, window, values, sum);
-          if (std::exchange(look_ahead, false)) {
-            const Box next = tiles.box(then->tile, then->group);
-            source.expect(backward_.window(next), sweeps.lookahead);
-            if (grad_weight) inputs.expect(next, sweeps.lookahead);
-            if (grad_input) target.expect(next, sweeps.lookahead);
-          }
-          sweeps.run(kernels_, box);
-          if (grad_bias) {
-            add_pixels(kernels_, backward_.share(box), window, sum.data + taps(g) * kernels_.lanes,
-                       sum.block);
-          }
+      const auto window_of = [&](const Box& box) {
+        const View window = t.kept ? source.read_passed_back(box, fusion_.output, kept.read(box))
+                                   : source.read(box);
+        if (std::exchange(look_ahead, false)) {
+          const Box next = tiles.box(then->tile, then->group);
+          source.expect(backward_.window(next), gradients.lookahead());
+          if (t.kept) kept.expect(backward_.window(next), gradients.lookahead());
+          gradients.expect(next, true, gradients.lookahead());
         }
-        target.write();
-      });
+        return window;
+      };
+      gradients.add(tiles.box(now.tile, now.group), g.channels, partials + now.slab * slab_size,
+                    now.first, std::cref(window_of));
     });
   });
-  if (sums) filters_.unpack(partials, slabs.parts, grad_weight, grad_bias);
+  if (sums) filters_.unpack(partials, slabs.parts, t.grads.filters, t.grad_bias);
+}
+
+Depthwise::Gradients::Gradients(const Depthwise& depthwise, const void* input, float* filters,
+                                void* grad_input, bool weight, bool bias)
+    : depthwise_(depthwise),
+      filters_(filters),
+      input_(grad_input),
+      weight_(weight),
+      bias_(bias),
+      reads_input_(weight || (grad_input && depthwise.fusion_.input != Activation::kIdentity)),
+      inputs_(depthwise.kernels_, depthwise.input_image(input)),
+      target_(depthwise.kernels_, depthwise.input_image(grad_input)) {}
+
+void Depthwise::Gradients::add(const Box& tile, Index most, float* sums, bool first,
+                               const std::function<View(const Box&)>& window_of) {
+  const Depthwise& d = depthwise_;
+  const Kernels& kernels = d.kernels_;
+  const Activation activation = d.fusion_.input;
+  const bool activated = activation != Activation::kIdentity;
+  d.filters_.for_chunks(tile, most, [&](Box box) {
+    const View input = reads_input_ ? inputs_.read(box) : View{};
+    const View values = weight_ && activated ? view_like(kernels, input, box, scratch_) : input;
+    if (weight_) activate(kernels, activation, box, values, input);
+    const View result = input_ ? target_.open(box) : View{};
+    for (; box.copy < d.geometry_.multiplier; ++box.copy) {
+      const View window = window_of(d.backward_.window(box));
+      const FilterView sum = weight_ || bias_ ? d.filters_.view(sums, box) : FilterView{};
+      if (first) std::fill_n(sum.data, blocks(kernels, box) * sum.block, 0.0f);
+      if (input_) {
+        d.backward_.convolve(sweeps_, box, window, result, d.filters_.view(filters_, box),
+                             box.copy ? Stencil::Start::kTarget : Stencil::Start::kZero);
+      }
+      if (weight_) d.backward_.correlate(sweeps_, box, window, values, sum);
+      sweeps_.run(kernels, box);
+      if (bias_) {
+        add_pixels(kernels, d.backward_.share(box), window,
+                   sum.data + taps(d.geometry_) * kernels.lanes, sum.block);
+      }
+    }
+    if (input_ && activated) pass_back(kernels, activation, box, result, input, result);
+    target_.write();
+  });
+}
+
+void Depthwise::Gradients::expect(const Box& tile, bool input_too, Lookahead& lookahead) const {
+  if (input_too && reads_input_) inputs_.expect(tile, lookahead);
+  if (input_) target_.expect(tile, lookahead);
 }
 
 Depthwise::Worker::Worker(const Depthwise& depthwise, const void* input, float* filters)
@@ -205,12 +239,13 @@ View Depthwise::Worker::convolve(const Box& box, const Box* next) {
   // The prefetches are shared with the pointwise step, in proportion to its cycles and these.
   const double cycles = taps(g) / 2.0 + 4.0 * g.height.stride * g.width.stride;
   const double share = cycles / (cycles + g.pointwise / 2.0) / length(box.channels);
+  const auto start = d.fusion_.middle_bias ? Stencil::Start::kBias : Stencil::Start::kZero;
   const View matrix = matrix_view(d.kernels_, box, scratch_);
   d.filters_.for_chunks(box, d.chunk_channels(pixels(box)), [&](const Box& chunk) {
     View part = matrix;
     part.origin += chunk.channels.begin - box.channels.begin;
-    d.forward_.convolve(sweeps_, chunk, source_.read(window_of(chunk)), part,
-                        d.filters_.view(filters_, chunk), Stencil::Start::kZero);
+    d.forward_.convolve(sweeps_, chunk, source_.read_activated(window_of(chunk), d.fusion_.input),
+                        part, d.filters_.view(filters_, chunk), start);
     if (next) source_.expect(window_of(*std::exchange(next, nullptr)), lookahead());
     sweeps_.run(d.kernels_, chunk, share * length(chunk.channels));
   });

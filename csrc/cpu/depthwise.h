@@ -4,21 +4,22 @@
 // channels-last tensor is used where it lies. Any other passes through cache-sized windows of fp32
 // blocks, which adds about four cycles a block on each side. The backward reads each tensor once: a
 // window of the output gradient gives the input, weight and bias gradients of one tile of the
-// input.
+// input. Activations are applied to a window or a tile while it is in cache.
 #pragma once
 
+#include <functional>
+
+#include "cpu/fusion.h"
 #include "cpu/tiling.h"
 
 namespace fastdw::cpu {
 
 class Depthwise {
  public:
-  Depthwise(const Kernels& kernels, const Geometry& geometry);
+  Depthwise(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
-  // The bias and each gradient may be null.
-  void forward(const void* input, const void* weight, const void* bias, void* output) const;
-  void backward(const void* grad_output, const void* input, const void* weight, void* grad_input,
-                void* grad_weight, void* grad_bias) const;
+  void forward(const ForwardTensors& tensors) const;
+  void backward(const BackwardTensors& tensors) const;
 
   // The rest serves the separable convolution.
 
@@ -27,7 +28,8 @@ class Depthwise {
    public:
     Worker(const Depthwise& depthwise, const void* input, float* filters);
 
-    // Returns a box as a matrix. Meanwhile it starts to fetch the input of the `next`, if any.
+    // Returns a box as a matrix, before any activation of the middle. Meanwhile it starts to fetch
+    // the input of the `next`, if any.
     View convolve(const Box& box, const Box* next);
     Lookahead& lookahead() { return sweeps_.lookahead; }
 
@@ -39,21 +41,43 @@ class Depthwise {
     Buffer scratch_;
   };
 
-  void backward_from(const Image& grad_output, const void* input, float* filters, void* grad_input,
-                     void* grad_weight, void* grad_bias) const;
+  // One thread's means to compute the gradients of tiles of the input.
+  class Gradients {
+   public:
+    // `weight` and `bias` say which sums are wanted.
+    Gradients(const Depthwise& depthwise, const void* input, float* filters, void* grad_input,
+              bool weight, bool bias);
+
+    // Takes `most` channels at a time, and their output gradient from window_of(box). It adds to a
+    // slab's `sums`, which the `first` tile clears.
+    void add(const Box& tile, Index most, float* sums, bool first,
+             const std::function<View(const Box&)>& window_of);
+    void expect(const Box& tile, bool input_too, Lookahead& lookahead) const;
+    Lookahead& lookahead() { return sweeps_.lookahead; }
+
+   private:
+    const Depthwise& depthwise_;
+    float* const filters_;
+    const bool input_, weight_, bias_, reads_input_;
+    Window inputs_, target_;
+    Sweeps sweeps_;
+    Buffer scratch_;
+  };
 
   const Filters& filters() const { return filters_; }
   const Stencil& forward_stencil() const { return forward_; }
+  const Stencil& backward_stencil() const { return backward_; }
+  Index chunk_channels(Index pixels, bool activated = false) const;
   double cycles() const;  // A rough cost of the forward.
 
  private:
   Image input_image(const void* data) const;
   Image output_image(const void* data) const;
-  Index chunk_channels(Index pixels) const;
-  Tiling tiling(const Stencil& stencil, bool far) const;
+  Tiling tiling(const Stencil& stencil, bool far, bool activated) const;
 
   const Kernels& kernels_;
   const Geometry geometry_;
+  const Fusion fusion_;
   const bool in_place_;
   const Filters filters_;
   const Stencil forward_, backward_;

@@ -5,9 +5,10 @@
 
 namespace fastdw::cpu {
 
-Filters::Filters(const Kernels& kernels, const Geometry& g, bool overlap)
+Filters::Filters(const Kernels& kernels, const Geometry& g, Dtype weight_dtype, bool overlap)
     : kernels_(kernels),
       geometry_(g),
+      weight_dtype_(weight_dtype),
       overlap_(overlap),
       taps_(taps(g)),
       copy_(round_up(g.channels, kernels.lanes) * (taps_ + 1)) {}
@@ -31,10 +32,10 @@ void Filters::move(decltype(stage) direction, float* filters, Index slabs, const
                    const void* bias) const {
   const Geometry& g = geometry_;
   const Index lanes = kernels_.lanes;
-  const auto move_taps = [&](const void* data, Box box, float* first, Index count) {
+  const auto move_taps = [&](const void* data, Dtype dtype, Box box, float* first, Index count) {
     box.columns = {0, count};
     direction(kernels_,
-              dense_image(kernels_, data, g.dtype, false, g.channels, g.multiplier, 1, count), box,
+              dense_image(kernels_, data, dtype, false, g.channels, g.multiplier, 1, count), box,
               {first, 0, lanes, lanes * (taps_ + 1)});
   };
   Split shares = channel_split(kernels_, g.channels, lanes);
@@ -45,8 +46,8 @@ void Filters::move(decltype(stage) direction, float* filters, Index slabs, const
       for (; box.copy < g.multiplier; ++box.copy) {
         const FilterView filter = view(filters, box);
         add_slabs(kernels_, filter.data, blocks(kernels_, box) * filter.block, size(), slabs);
-        if (weight) move_taps(weight, box, filter.data, taps_);
-        if (bias) move_taps(bias, box, filter.data + taps_ * lanes, 1);
+        if (weight) move_taps(weight, weight_dtype_, box, filter.data, taps_);
+        if (bias) move_taps(bias, g.dtype, box, filter.data + taps_ * lanes, 1);
       }
     });
   });

@@ -16,7 +16,7 @@ class Filters {
  public:
   // With `overlap`, a last partial block is moved back until it is whole, over channels that are
   // then computed twice. It requires at least one whole block.
-  Filters(const Kernels& kernels, const Geometry& geometry, bool overlap);
+  Filters(const Kernels& kernels, const Geometry& geometry, Dtype weight_dtype, bool overlap);
 
   Index size() const { return geometry_.multiplier * copy_; }
   FilterView view(float* filters, const Box& box) const;
@@ -45,6 +45,7 @@ class Filters {
 
   const Kernels& kernels_;
   const Geometry geometry_;
+  const Dtype weight_dtype_;
   const bool overlap_;
   const Index taps_, copy_;
 };

@@ -20,6 +20,30 @@ struct Span {
   Range planes, elements;
 };
 
+// Runs an elementwise kernel on a span, and touches nothing past its end.
+inline void map_flat(const Kernels& kernels, MapKernel kernel, const Span& span, Planes target,
+                     Planes source, Planes other = {}) {
+  const Index lanes = kernels.lanes, first = span.elements.begin;
+  const Index count = (length(span.planes) - 1) * target.step + length(span.elements);
+  const Index tail = count % lanes, whole = count - tail;
+  const auto run = [&](float* to, float* from, float* with, Index vectors) {
+    kernel({{to, 0, lanes, 0},
+            {from, 0, lanes, 0},
+            {other.origin ? with : nullptr, 0, other.origin ? lanes : 0, 0},
+            1,
+            vectors});
+  };
+  float *const to = target.origin + first, *const from = source.origin + first;
+  float* const with = other.origin ? other.origin + first : from;
+  run(to, from, with, whole / lanes);
+  if (tail == 0) return;
+  float last[2][kLineFloats] = {};
+  std::copy_n(from + whole, tail, last[0]);
+  std::copy_n(with + whole, tail, last[1]);
+  run(last[0], last[0], last[1], 1);
+  std::copy_n(last[0], tail, to + whole);
+}
+
 // A span as floats, with a vector of readable slack at each end: the tensor's own memory where that
 // will do, and scratch otherwise.
 class PlaneWindow {
@@ -45,6 +69,9 @@ class PlaneWindow {
     }
     return {begin - span.elements.begin, plane_};
   }
+
+  // Room for a span that will never be written to the tensor.
+  Planes scratch(const Span& span) { return open(span, true); }
 
   void write() { move(kernels_.unstage); }
 

@@ -11,11 +11,6 @@ char* origin(const Kernels& kernels, const Image& image, const Box& box) {
   return image.data + offset * element_size(image.dtype);
 }
 
-View scratch_view(const Box& box, float* data, Index column, Index block) {
-  const Index row = length(box.columns) * column;
-  return {data - (box.rows.begin * row + box.columns.begin * column), row, column, block};
-}
-
 // Calls body(memory, y, pixels) on each run of consecutive pixels. Whole rows are one run, so that
 // small planes fill the transposes.
 template <class Body>
@@ -36,7 +31,31 @@ void transfer(const Kernels& kernels, void (*kernel)(const Transfer&), const Ima
   });
 }
 
+// The kernel runs along the target's memory, and through several rows where no view has gaps.
+void map(const Kernels& kernels, MapKernel kernel, const Box& box, const View& target,
+         const View& source, const View& other) {
+  if (pixels(box) == 0) return;
+  const Index columns = length(box.columns), count = blocks(kernels, box);
+  const auto gapless = [&](const View& view) { return view.row == columns * view.column; };
+  const Index rows = gapless(target) && gapless(source) && gapless(other) ? length(box.rows) : 1;
+  const bool along_blocks = target.block == kernels.lanes && count > 2;
+  for (Index y = box.rows.begin; y < box.rows.end; y += rows) {
+    const auto operand = [&](const View& view) -> Operand {
+      float* const data = view.at(y, box.columns.begin);
+      if (along_blocks) return {data, view.column, view.block, 0};
+      return {data, view.block, view.column, 0};
+    };
+    kernel({operand(target), operand(source), operand(other), along_blocks ? rows * columns : count,
+            along_blocks ? count : rows * columns});
+  }
+}
+
 }  // namespace
+
+View scratch_view(const Box& box, float* data, Index column, Index block) {
+  const Index row = length(box.columns) * column;
+  return {data - (box.rows.begin * row + box.columns.begin * column), row, column, block};
+}
 
 Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool channels_last,
                   Index channels, Index copies, Index height, Index width, bool in_place) {
@@ -61,9 +80,17 @@ View blockwise_view(const Kernels& kernels, const Box& box, Buffer& scratch) {
   return scratch_view(box, data, kernels.lanes, block);
 }
 
+Index matrix_pitch(const Box& box) {
+  return (ceil_div(length(box.channels), kLineFloats) | 1) * kLineFloats;
+}
+
 View matrix_view(const Kernels& kernels, const Box& box, Buffer& scratch) {
-  const Index column = (ceil_div(length(box.channels), kLineFloats) | 1) * kLineFloats;
+  const Index column = matrix_pitch(box);
   return scratch_view(box, scratch.reserve(pixels(box) * column), column, kernels.lanes);
+}
+
+View view_like(const Kernels& kernels, const View& other, const Box& box, Buffer& scratch) {
+  return (other.block == kernels.lanes ? matrix_view : blockwise_view)(kernels, box, scratch);
 }
 
 void stage(const Kernels& kernels, const Image& image, const Box& box, const View& view) {
@@ -72,6 +99,17 @@ void stage(const Kernels& kernels, const Image& image, const Box& box, const Vie
 
 void unstage(const Kernels& kernels, const Image& image, const Box& box, const View& view) {
   transfer(kernels, kernels.unstage[static_cast<int>(image.dtype)], image, box, view);
+}
+
+void activate(const Kernels& kernels, Activation activation, const Box& box, const View& target,
+              const View& source, const View& more) {
+  if (activation == Activation::kIdentity && target.origin == source.origin && !more.origin) return;
+  map(kernels, kernels.activate[static_cast<int>(activation)], box, target, source, more);
+}
+
+void pass_back(const Kernels& kernels, Activation activation, const Box& box, const View& target,
+               const View& at, const View& grad) {
+  map(kernels, kernels.pass_back[static_cast<int>(activation)], box, target, at, grad);
 }
 
 const View& Window::open(const Box& box, Layout layout) {
@@ -86,6 +124,25 @@ const View& Window::read(const Box& box, Layout layout) {
   open(box, layout);
   if (staged_) stage(kernels_, image_, box_, view_);
   return view_;
+}
+
+const View& Window::read_activated(const Box& box, Activation activation) {
+  read(box);
+  if (activation == Activation::kIdentity) return view_;
+  const View values = detach();
+  activate(kernels_, activation, box, view_, values);
+  return view_;
+}
+
+const View& Window::read_passed_back(const Box& box, Activation activation, const View& at) {
+  read(box);
+  const View values = detach();
+  pass_back(kernels_, activation, box, view_, at, values);
+  return view_;
+}
+
+View Window::detach() {
+  return staged_ ? view_ : std::exchange(view_, view_like(kernels_, view_, box_, scratch_));
 }
 
 void Window::expect(Box box, Lookahead& lookahead) const {

@@ -41,15 +41,29 @@ constexpr Index pixels(const Box& box) { return length(box.rows) * length(box.co
 Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool channels_last,
                   Index channels, Index copies, Index height, Index width, bool in_place = false);
 
+// A box whose first pixel lies at `data`, with no gaps between its rows.
+View scratch_view(const Box& box, float* data, Index column, Index block);
+
 // Scratch for a box with each block's pixels together, which suits the depthwise kernels.
 View blockwise_view(const Kernels& kernels, const Box& box, Buffer& scratch);
 
 // Scratch for a box with each pixel's channels together: a matrix with a row for each pixel.
 View matrix_view(const Kernels& kernels, const Box& box, Buffer& scratch);
+Index matrix_pitch(const Box& box);
+
+// Scratch for a box in the same one of those two orders as another view.
+View view_like(const Kernels& kernels, const View& other, const Box& box, Buffer& scratch);
 
 // Copy a box into a view, and out of one.
 void stage(const Kernels& kernels, const Image& image, const Box& box, const View& view);
 void unstage(const Kernels& kernels, const Image& image, const Box& box, const View& view);
+
+// target = activation(source + more). The target may be the source.
+void activate(const Kernels& kernels, Activation activation, const Box& box, const View& target,
+              const View& source, const View& more = {});
+// target = the gradient of an activation's input `at`, given `grad` of its output.
+void pass_back(const Kernels& kernels, Activation activation, const Box& box, const View& target,
+               const View& at, const View& grad);
 
 // A box as blocks: the image's own memory where kernels can work on that, and scratch otherwise.
 class Window {
@@ -61,12 +75,18 @@ class Window {
   const View& open(const Box& box, Layout layout = blockwise_view);
   // Opens the box, with the image's values in it.
   const View& read(const Box& box, Layout layout = blockwise_view);
+  // The same, with the values put through an activation, or back through it.
+  const View& read_activated(const Box& box, Activation activation);
+  const View& read_passed_back(const Box& box, Activation activation, const View& at);
   void write();  // Puts the open box's values, if any, into the image.
 
   // Adds a box to be opened later, less the rows that it shares with the open one.
   void expect(Box box, Lookahead& lookahead) const;
 
  private:
+  // Moves an open view off the image's own memory, and returns the one that it was.
+  View detach();
+
   const Kernels& kernels_;
   const Image image_;
   Buffer scratch_;

@@ -99,6 +99,20 @@ struct Product {
   Index right_depth = 0;
 };
 
+// An elementwise step on `rows` x `count` vectors. The target may be either of the others.
+struct Map {
+  Operand target, source, other;
+  Index rows, count;
+};
+
+// out = left x right, or out += left x right, in each lane of each of `blocks` matrices of blocks.
+struct Lanewise {
+  Operand out, left, right;
+  Index rows, columns, depth, blocks;
+  bool accumulate;
+};
+
+using MapKernel = void (*)(const Map&);
 using SweepKernel = void (*)(const Sweep&, Range rows, Range blocks, Prefetch&);
 using TransferKernels = void (*[3])(const Transfer&);  // By Dtype.
 // By taps along the strip, then by its length, each less one.
@@ -116,6 +130,9 @@ struct Kernels {
   SweepKernels correlate;  // filter += source * target
   ScanKernels convolve_planes, correlate_planes;
   void (*multiply[kMaxPanelBlocks])(const Product&, Prefetch&);  // [blocks - 1]
+  void (*multiply_lanes)(const Lanewise&);
+  MapKernel activate[kActivations];   // target = activation(source + other), or with no other
+  MapKernel pass_back[kActivations];  // target = other x the activation's slope at source
 
   // Adds `count` blocks, `step` apart, to the block at `total`.
   void (*add_up)(float* total, const float* terms, Index step, Index count);

@@ -32,6 +32,15 @@ const float* widened(const Kernels& kernels, Dtype dtype, const void* data, Inde
   return floats;
 }
 
+// Some planes after an activation: in the window's scratch, unless there is none.
+Planes activated(const Kernels& kernels, Activation activation, const Span& span, Planes values,
+                 PlaneWindow& window) {
+  if (activation == Activation::kIdentity) return values;
+  const Planes result = window.scratch(span);
+  map_flat(kernels, kernels.activate[static_cast<int>(activation)], span, result, values);
+  return result;
+}
+
 // One part of the planes of one group of one sample.
 struct Step {
   const PlaneStencil::Part& part;
@@ -57,22 +66,25 @@ bool Planar::suits(const Kernels& kernels, const Geometry& g) {
   return (0.52 * taps(g) + 9) * slack(g.channels) > (0.6 * taps(g) + 2.5) * slack(g.width.out);
 }
 
-Planar::Planar(const Kernels& kernels, const Geometry& g)
+Planar::Planar(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
     : kernels_(kernels),
       geometry_(g),
+      fusion_(fusion),
       taps_(taps(g)),
       cycles_(double(g.batch) * g.channels * g.height.out * ceil_div(g.width.out, kernels.lanes) *
               (3 + taps_ / 2.0)),
       forward_(kernels, g, false),
       backward_(kernels, g, true) {}
 
-void Planar::forward(const void* input, const void* weight, const void* bias, void* output) const {
+void Planar::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
-  advise_huge_pages(output, output_bytes(g));
+  advise_huge_pages(t.output, output_bytes(g));
+  advise_huge_pages(t.preactivation, output_bytes(g));
   const bool far = outgrows_cache(input_bytes(g) + output_bytes(g));
   Buffer filter_buffer, bias_buffer;
-  const float* filters = widened(kernels_, g.dtype, weight, g.channels * taps_, filter_buffer);
-  const float* biases = widened(kernels_, g.dtype, bias, g.channels, bias_buffer);
+  const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
+                                 g.channels * taps_, filter_buffer);
+  const float* biases = widened(kernels_, g.dtype, t.bias, g.channels, bias_buffer);
   const Index parts = forward_.parts().size(), threads = threads_for(cycles_);
   Split groups = channel_groups(g, forward_);
   spread(groups, g.batch * parts, threads, 1);
@@ -82,8 +94,10 @@ void Planar::forward(const void* input, const void* weight, const void* bias, vo
   };
 
   parallel_for(g.batch * groups.parts * parts, threads, [&](Range items) {
-    PlaneWindow source = input_window(kernels_, g, input),
-                target = output_window(kernels_, g, output);
+    PlaneWindow source = input_window(kernels_, g, t.input),
+                scratch = input_window(kernels_, g, t.input),
+                target = output_window(kernels_, g, t.output),
+                kept = output_window(kernels_, g, t.preactivation);
     Lookahead lookahead;
     for (Index item = items.begin; item < items.end; ++item) {
       const Step step = step_of(item);
@@ -91,26 +105,36 @@ void Planar::forward(const void* input, const void* weight, const void* bias, vo
         const Step next = step_of(item + 1);
         source.expect(next.source, lookahead);
         target.expect(next.target, lookahead);
+        if (t.preactivation) kept.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels);
-      forward_.convolve(step.part, planes, source.read(step.source),
-                        target.open(step.target, forward_.overruns()),
-                        filters + step.channels.begin * taps_,
-                        bias ? biases + step.channels.begin : nullptr,
-                        lookahead.spread_over(planes * forward_.strips(step.part)));
+      const Planes result = target.open(step.target, forward_.overruns());
+      const Planes sums = t.preactivation ? kept.open(step.target, forward_.overruns()) : result;
+      forward_.convolve(
+          step.part, planes,
+          activated(kernels_, fusion_.input, step.source, source.read(step.source), scratch), sums,
+          filters + step.channels.begin * taps_, t.bias ? biases + step.channels.begin : nullptr,
+          lookahead.spread_over(planes * forward_.strips(step.part)));
+      if (fusion_.output != Activation::kIdentity)
+        map_flat(kernels_, kernels_.activate[static_cast<int>(fusion_.output)], step.target, result,
+                 sums);
+      kept.write();
       target.write();
     }
   });
 }
 
-void Planar::backward(const void* grad_output, const void* input, const void* weight,
-                      void* grad_input, void* grad_weight, void* grad_bias) const {
+void Planar::backward(const BackwardTensors& t) const {
   const Geometry& g = geometry_;
+  void *const grad_input = t.grad_input, *const grad_weight = t.grads.filters,
+              *const grad_bias = t.grad_bias;
+  const bool gated = grad_input && fusion_.input != Activation::kIdentity;
   const Index lanes = kernels_.lanes;
   advise_huge_pages(grad_input, input_bytes(g));
   const bool far = outgrows_cache(2 * input_bytes(g) + output_bytes(g));
   Buffer filter_buffer, partial_buffer;
-  const float* filters = widened(kernels_, g.dtype, weight, g.channels * taps_, filter_buffer);
+  const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
+                                 g.channels * taps_, filter_buffer);
   const Index parts = backward_.parts().size(), threads = threads_for(2 * cycles_);
   Split groups = channel_groups(g, backward_);
   // Each part is summed on its own first, so a slab can hold many.
@@ -123,8 +147,11 @@ void Planar::backward(const void* grad_output, const void* input, const void* we
   std::fill_n(partials, slabs.parts * slab_size + lanes, 0.0f);
 
   parallel_for(slabs.parts * groups.parts, threads, [&](Range items) {
-    PlaneWindow source = output_window(kernels_, g, grad_output),
-                inputs = input_window(kernels_, g, input),
+    PlaneWindow source = output_window(kernels_, g, t.grad_output),
+                kept = output_window(kernels_, g, t.kept),
+                passed = output_window(kernels_, g, t.kept),
+                inputs = input_window(kernels_, g, t.input),
+                values = input_window(kernels_, g, t.input),
                 target = input_window(kernels_, g, grad_input);
     Lookahead lookahead;
     Buffer scratch;
@@ -136,22 +163,35 @@ void Planar::backward(const void* grad_output, const void* input, const void* we
       if (far && then) {
         const Step next = step_at(backward_, groups, then->tile, then->group);
         source.expect(next.source, lookahead);
-        if (grad_weight) inputs.expect(next.target, lookahead);
+        if (t.kept) kept.expect(next.source, lookahead);
+        if (grad_weight || gated) inputs.expect(next.target, lookahead);
         if (grad_input) target.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels), first = step.channels.begin;
       Prefetch& prefetch = lookahead.spread_over((!!grad_input + !!grad_weight) * planes *
                                                  backward_.strips(step.part));
-      const Planes window = source.read(step.source);
+      Planes window = source.read(step.source);
+      if (t.kept) {
+        const Planes grad = std::exchange(window, passed.scratch(step.source));
+        map_flat(kernels_, kernels_.pass_back[static_cast<int>(fusion_.output)], step.source,
+                 window, kept.read(step.source), grad);
+      }
+      const Planes input = grad_weight || gated ? inputs.read(step.target) : Planes{};
       float* const partial = partials + now.slab * slab_size;
       if (grad_input) {
-        backward_.convolve(step.part, planes, window,
-                           target.open(step.target, backward_.overruns()), filters + first * taps_,
-                           nullptr, prefetch);
+        const Planes result = target.open(step.target, backward_.overruns());
+        backward_.convolve(step.part, planes, window, result, filters + first * taps_, nullptr,
+                           prefetch);
+        if (gated) {
+          map_flat(kernels_, kernels_.pass_back[static_cast<int>(fusion_.input)], step.target,
+                   result, input, result);
+        }
         target.write();
       }
       if (grad_weight) {
-        backward_.correlate(step.part, planes, window, inputs.read(step.target), sums, prefetch);
+        backward_.correlate(step.part, planes, window,
+                            activated(kernels_, fusion_.input, step.target, input, values), sums,
+                            prefetch);
         kernels_.add_lanes(partial + first * taps_, sums, planes * taps_);
       }
       if (grad_bias) {
@@ -169,7 +209,8 @@ void Planar::backward(const void* grad_output, const void* input, const void* we
 
   add_slabs(kernels_, partials, slab_size, slab_size, slabs.parts);
   if (grad_weight)
-    move_flat(kernels_, kernels_.unstage, g.dtype, grad_weight, 0, weights, partials);
+    move_flat(kernels_, kernels_.unstage, filter_dtype(g, fusion_), grad_weight, 0, weights,
+              partials);
   if (grad_bias)
     move_flat(kernels_, kernels_.unstage, g.dtype, grad_bias, 0, g.channels, partials + weights);
 }

@@ -5,6 +5,7 @@
 // used where it lies; other dtypes pass through cache-sized runs of fp32.
 #pragma once
 
+#include "cpu/fusion.h"
 #include "cpu/plane_stencil.h"
 
 namespace fastdw::cpu {
@@ -14,16 +15,15 @@ class Planar {
   // Whether this class takes a geometry, and is likely to be faster on it than `Depthwise`.
   static bool suits(const Kernels& kernels, const Geometry& geometry);
 
-  Planar(const Kernels& kernels, const Geometry& geometry);
+  Planar(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
-  // The bias and each gradient may be null.
-  void forward(const void* input, const void* weight, const void* bias, void* output) const;
-  void backward(const void* grad_output, const void* input, const void* weight, void* grad_input,
-                void* grad_weight, void* grad_bias) const;
+  void forward(const ForwardTensors& tensors) const;
+  void backward(const BackwardTensors& tensors) const;
 
  private:
   const Kernels& kernels_;
   const Geometry geometry_;
+  const Fusion fusion_;
   const Index taps_;
   const double cycles_;  // A rough cost of the forward.
   const PlaneStencil forward_, backward_;

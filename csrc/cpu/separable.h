@@ -2,8 +2,8 @@
 // backward, unless the pointwise step has fewer than about 64 outputs.
 //
 // Forward, the depthwise result of a tile stays in cache, in fp32, as the left matrix of the
-// product. Backward, that tile is computed again for the pointwise weight's gradient; only the
-// gradient of the intermediate reaches memory, on its way to the depthwise backward.
+// product. Backward, that tile is computed again for the pointwise weight's gradient, and its own
+// gradient goes straight to the depthwise backward. Neither reaches memory.
 #pragma once
 
 #include "cpu/depthwise.h"
@@ -12,31 +12,31 @@ namespace fastdw::cpu {
 
 class Separable {
  public:
-  Separable(const Kernels& kernels, const Geometry& geometry);
+  Separable(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
-  // The bias and each gradient may be null.
-  void forward(const void* input, const void* depthwise, const void* pointwise, const void* bias,
-               void* output) const;
-  void backward(const void* grad_output, const void* input, const void* depthwise,
-                const void* pointwise, void* grad_input, void* grad_depthwise, void* grad_pointwise,
-                void* grad_bias) const;
+  void forward(const ForwardTensors& tensors) const;
+  void backward(const BackwardTensors& tensors) const;
 
  private:
   class Sums;
+  class Backward;
 
-  void pointwise_backward(const void* grad_output, const void* input, float* filters,
-                          const void* weight, const Image& grad_middle, void* grad_weight,
-                          void* grad_bias) const;
+  // Each tile reads the whole pointwise weight, and this many pixels pay for that.
+  static constexpr Index kWeightPixels = 192;
+
+  Tiling backward_tiling() const;
+  bool outputs_in_place() const;
   Image output_image(const void* data, bool in_place) const;
   Image weight_image(const void* data) const;
-  Image middle_image(Buffer& buffer) const;
   void move_bias(decltype(stage) direction, const void* bias, float* blocks) const;
   Index tile_pixels(Index channels) const;
+  Index inputs_per_output() const;
   Index all_pixels() const;
   double cycles() const;  // A rough cost of the forward.
 
   const Kernels& kernels_;
   const Geometry geometry_;
+  const Fusion fusion_;
   const Depthwise depthwise_;
 };
 

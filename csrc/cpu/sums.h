@@ -8,6 +8,9 @@ namespace fastdw::cpu {
 // Work whose cuts fix the order of a sum is cut for this many threads, however many there are.
 constexpr Index kMostThreads = 64;
 
+// One running fp32 sum over about this many pixels is still accurate.
+constexpr Index kMostSlabPixels = 4096;
+
 // A *slab* is a run of tiles that share partial sums. Slabs of at most `most` tiles keep fp32 sums
 // accurate. Where `least` tiles still pay for their partial sums, there are enough for 64 threads.
 inline Split plan_slabs(Index tiles, Index groups, Index least, Index most) {

@@ -34,8 +34,37 @@ class Geometry:
         /,
     ) -> None: ...
 
+class CpuFusion:
+    def __init__(
+        self, input: int, middle: int, output: int, middle_bias: bool, residual: bool, /
+    ) -> None: ...
+
+class CpuComposer:
+    def __init__(
+        self,
+        instruction_set: str,
+        dtype: int,
+        parameter_dtype: int,
+        channels_last: bool,
+        groups: int,
+        copies: int,
+        channels: int,
+        taps: int,
+        depth: int,
+        /,
+    ) -> None: ...
+    def forward(self, *addresses: int) -> None: ...
+    def backward(self, *addresses: int) -> None: ...
+
 class _CpuOperator:
-    def __init__(self, instruction_set: str, geometry: Geometry, /) -> None: ...
+    def __init__(
+        self,
+        instruction_set: str,
+        geometry: Geometry,
+        fusion: CpuFusion,
+        composer: CpuComposer | None,
+        /,
+    ) -> None: ...
     def forward(self, *addresses: int) -> None: ...
     def backward(self, *addresses: int) -> None: ...
 

@@ -4,17 +4,22 @@ from importlib.metadata import version
 
 from fastdw import nn
 from fastdw.dispatch import backend
+from fastdw.do import do_conv
 from fastdw.errors import ArgumentError, BackendError
 from fastdw.functional import conv1d, conv2d, depthwise_conv, separable_conv
+from fastdw.norm import batch_norm_act, conv_bn_act
 
 __version__ = version("fastdw")
 __all__ = [
     "ArgumentError",
     "BackendError",
     "backend",
+    "batch_norm_act",
     "conv1d",
     "conv2d",
+    "conv_bn_act",
     "depthwise_conv",
+    "do_conv",
     "nn",
     "separable_conv",
 ]

@@ -11,6 +11,7 @@ from torch.autograd import Function
 from fastdw import activations, dispatch, schema
 from fastdw.backends import reference
 from fastdw.backends.composed import composed
+from fastdw.backends.composer import TorchComposer, precomposed
 from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused
@@ -42,15 +43,13 @@ class Operators:
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         name, main, tail = schema.arguments(weights, self.options)
-        return getattr(_OPS, name).default(input, *main, bias, *self.window, *tail.values())
+        return getattr(_OPS, name).default(input, *main, bias, *self.window, **tail)
 
     def forward_keeping(
         self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         name, main, tail = schema.arguments(weights, self.options)
-        return getattr(_OPS, f"{name}_keeping").default(
-            input, *main, bias, *self.window, *tail.values()
-        )
+        return getattr(_OPS, f"{name}_keeping").default(input, *main, bias, *self.window, **tail)
 
     def backward(
         self,
@@ -62,11 +61,11 @@ class Operators:
     ) -> Gradients:
         options = self.options.without("residual", *["activation"] * (kept is None))
         name, main, tail = schema.arguments(weights, options)
-        arguments = (input, *main, needs, *self.window, *tail.values())
+        arguments = (input, *main, needs, *self.window)
         if options == PLAIN:
             return getattr(_OPS, f"{name}_backward").default(grad_output, *arguments)
         needed = iter(
-            getattr(_OPS, f"{name}_fused_backward").default(grad_output, kept, *arguments)
+            getattr(_OPS, f"{name}_fused_backward").default(grad_output, kept, *arguments, **tail)
         )
         return tuple(next(needed) if need else None for need in needs)
 
@@ -137,15 +136,21 @@ class FastdwFusedConvolution(Function):
         kept, input, *weights = ctx.saved_tensors
         _, needs_input, needs_bias, *needs_weights = ctx.needs_input_grad
         needs_residual = options.residual and needs_weights.pop()
+        needs = (needs_input, *needs_weights, needs_bias)
         if grad is None:
-            grad, kept = grad_kept, None
-        elif kept is not None and (needs_residual or grad_kept is not None):
+            grad, grad_kept, kept = grad_kept, None, None
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        runner = _for_backward(ctx.runner, (grad, input, *weights))
+        # The residual's gradient is that of the activation's input. An eager pass can return it.
+        returns_it = isinstance(runner, dispatch.Call) and grad_kept is None and any(needs)
+        if kept is not None and (grad_kept is not None or (needs_residual and not returns_it)):
             grad, kept = activations.gradient(options.activation, kept, grad), None
             grad = grad if grad_kept is None else grad + grad_kept
-        needs = (needs_input, *needs_weights, needs_bias)
-        grads: Gradients = (None,) * len(needs)
-        if grad is not None and any(needs):
-            runner = _for_backward(ctx.runner, (grad, input, *weights))
+        grads: Sequence[Tensor | None] = (None,) * len(needs)
+        if kept is not None and needs_residual:
+            *grads, grad = ctx.runner.backward(grad, input, weights, needs, kept, residual=True)
+        elif any(needs):
             grads = runner.backward(grad, input, weights, needs, kept)
         grad_residual = [grad if needs_residual else None] * options.residual
         return (None, grads[0], grads[-1], *grads[1:-1], *grad_residual)
@@ -205,6 +210,10 @@ class FastdwDepthwiseGradients(Function):
 
 def differentiable_plan(problem: Problem) -> Plan:
     """Its backward pass is recorded, so that it can itself be differentiated."""
+    return precomposed(problem, _recorded, TorchComposer)
+
+
+def _recorded(problem: Problem) -> Plan:
     depthwise = composed(problem.depthwise, _RecordedDepthwise)
     if not problem.pointwise:
         return depthwise

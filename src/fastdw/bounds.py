@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdw import activations
 from fastdw.backends import reference
+from fastdw.backends.composer import TorchComposer
 from fastdw.backends.plan import Plan
+from fastdw.composition import Composition
 from fastdw.problem import Problem
 
 # Errors of fp32 sums grow like a random walk; this many steps' worth covers the tails.
@@ -56,7 +58,10 @@ def fused(
     """The output and every gradient, if each step were to round its result to the dtype."""
     options, dtype, plain = problem.options, problem.dtype, problem.plain
     given = dict(zip(problem.weight_names, map(Bounded.exactly, weights), strict=True))
-    filters = next(iter(given.values()))
+    filters = Bounded.exactly(weights[0])
+    if options.D is not None:
+        composition = ComposeStep(problem.composition, filters, given["D"])
+        filters = composition.forward()
     last_bias = None if bias is None else Bounded.exactly(bias)
     image = _activate(options.input_activation, Bounded.exactly(input), dtype)
     depthwise = _Step(reference.plan(plain.depthwise), image, filters, problem.taps, 0)
@@ -79,6 +84,8 @@ def fused(
         grad, grads["pointwise_weight"], grads["bias"] = pointwise.backward(grad)
         grad = _pass_back(options.depthwise_activation, middle, grad, dtype)
     grad, grad_filters, grad_bias = depthwise.backward(grad)
+    if options.D is not None:
+        grad_filters, grads["D"] = composition.backward(grad_filters)
     grads["depthwise_bias" if problem.pointwise else "bias"] = grad_bias
     return [
         _activate(options.activation, before, dtype),
@@ -102,7 +109,7 @@ class _Step(NamedTuple):
             given = None if bias is None else pick(bias)
             return [self.plan.forward(pick(self.input), [pick(self.weight)], given)]
 
-        return self._bound(convolve, [self.terms])[0]
+        return _bound(convolve, [self.terms], self.plan.problem.dtype, self.rounding)[0]
 
     def backward(self, grad: Bounded) -> list[Bounded]:
         def convolve(pick: Callable[[Bounded], Tensor]) -> list[Tensor]:
@@ -113,17 +120,46 @@ class _Step(NamedTuple):
 
         pixels = grad.value[:, 0].numel()
         fan_out = self.weight.value.numel() // self.input.value.shape[1]
-        return self._bound(convolve, [fan_out, pixels, pixels])
+        return _bound(convolve, [fan_out, pixels, pixels], self.plan.problem.dtype, self.rounding)
 
-    def _bound(self, convolve: Callable[..., list[Tensor]], terms: list[int]) -> list[Bounded]:
-        """Each result is a sum of products, so its error is largest where they all are."""
-        values = convolve(lambda operand: operand.value)
-        leasts = convolve(lambda operand: operand.value.abs())
-        mosts = convolve(lambda operand: operand.off_by(self.rounding).most)
-        return [
-            Bounded(value, most * (1 + summation(count)) - least).rounded(self.plan.problem.dtype)
-            for value, least, most, count in zip(values, leasts, mosts, terms, strict=True)
+
+class ComposeStep:
+    """DO-Conv's composition."""
+
+    def __init__(self, composition: Composition, W: Bounded, D: Bounded) -> None:
+        self._composition, self._factors = composition, (W, D)
+        wide = composition._replace(dtype=torch.float64, parameter_dtype=torch.float64)
+        self._composer = TorchComposer(wide)
+
+    def forward(self) -> Bounded:
+        c, (W, D) = self._composition, self._factors
+        return _bound(lambda pick: [self._composer.forward(pick(W), pick(D))], [c.depth], c.dtype)[
+            0
         ]
+
+    def backward(self, grad: Bounded) -> list[Bounded]:
+        c, (W, D) = self._composition, self._factors
+        return _bound(
+            lambda pick: self._composer.backward(pick(grad), pick(W), pick(D), (True, True)),
+            [c.taps, c.copies],
+            c.parameter_dtype,
+        )
+
+
+def _bound(
+    multiply: Callable[..., Sequence[Any]],
+    terms: list[int],
+    dtype: torch.dtype,
+    rounding: float = 0,
+) -> list[Bounded]:
+    """Each result is a sum of products, so its error is largest where they all are."""
+    values = multiply(lambda operand: operand.value)
+    leasts = multiply(lambda operand: operand.value.abs())
+    mosts = multiply(lambda operand: operand.off_by(rounding).most)
+    return [
+        Bounded(value, most * (1 + summation(count)) - least).rounded(dtype)
+        for value, least, most, count in zip(values, leasts, mosts, terms, strict=True)
+    ]
 
 
 def _activate(name: str | None, at: Bounded, dtype: torch.dtype) -> Bounded:

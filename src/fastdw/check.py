@@ -17,7 +17,7 @@ from fastdw.bench.samples import (
     random_sample,
 )
 from fastdw.errors import BackendError
-from fastdw.problem import Options, Problem
+from fastdw.problem import Factors, Options, Problem
 
 # The arguments of `make_problem`: shape, kernel, stride, padding, dilation, multiplier, pointwise
 # and options. Small enough for the CUDA emulator.
@@ -46,6 +46,7 @@ GEOMETRIES: dict[str, tuple[Any, ...]] = {
         *((2, 32, 12, 14), 3, 1, 1, 1, 1, 24),
         Options("gelu", True, "hardswish", True, "relu6"),
     ),
+    "3x3 DO-Conv": ((2, 32, 16, 24), 3, 1, 1, 1, 1, 0, Options(D=Factors((3, 3), 12))),
 }
 
 

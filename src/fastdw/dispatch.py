@@ -6,18 +6,23 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fastdw.backends import cpu, cuda, reference
+from fastdw.backends.composer import Composer
 from fastdw.backends.plan import Gradients, Plan, laid_out, unaliased
+from fastdw.composition import Composition
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.memo import Memo, guard
 from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe
 
 BACKENDS = {"cuda": cuda, "cpu": cpu, "torch": reference}
 CACHE_ENTRIES = 4096
+Chosen = TypeVar("Chosen")
 
 # Process-wide, not per thread: CUDA backward passes run on a thread of their own.
 _forced = os.environ.get("FASTDW_BACKEND") or None
@@ -49,10 +54,16 @@ def plan(problem: Problem) -> Plan:
     return _plan(problem, _forced)
 
 
+def composer(composition: Composition) -> Composer:
+    """What composes this weight now."""
+    return _composer(composition, _forced)
+
+
 def clear_caches() -> None:
     """Forgets every plan, so that a changed environment variable takes effect."""
     calls.clear()
     _plan.cache_clear()
+    _composer.cache_clear()
 
 
 class Call:
@@ -60,7 +71,7 @@ class Call:
 
     def __init__(self, problem: Problem, tensors: Sequence[Tensor]) -> None:
         self.problem, self.options = problem, problem.options
-        self.is_fused = problem.options != PLAIN
+        self.has_epilogue = problem.options.has_epilogue
         self.requires_grad = any(tensor.requires_grad for tensor in tensors)
         self._input_strides = problem.strides(problem.input_shape)
         self._output_strides = problem.strides(problem.output_shape)
@@ -106,21 +117,25 @@ class Call:
         weights: Sequence[Tensor],
         needs: Sequence[bool],
         kept: Tensor | None = None,
+        residual: bool = False,
     ) -> Gradients:
-        """With `kept`, it starts after the final activation, and otherwise before it."""
+        """With `kept`, it starts after the final activation, and otherwise before it.
+
+        With `kept` and `residual`, the residual's gradient follows the others.
+        """
         tensors = (grad_output, input, *weights)
         dense = tensors if self.is_routine(*tensors) else self._for_backward(tensors)
+        plan = self.plan()
         if kept is None:
-            results = self.plan().backward(dense[0], dense[1], dense[2:], needs)
+            grads = plan.backward(dense[0], dense[1], dense[2:], needs)
         else:
             check_tensor("kept", kept, grad_output.shape, self.problem)
-            kept = laid_out(kept, self._output_strides)
-            results = self.plan().backward_activated(dense[0], kept, dense[1], dense[2:], needs)
-        grad_input, *grads, grad_bias = results
+            run = plan.backward_with_residual if residual else plan.backward_activated
+            grads = run(dense[0], laid_out(kept, self._output_strides), dense[1], dense[2:], needs)
         return (
-            None if grad_input is None else laid_out(grad_input, self._input_strides),
-            *map(_like_parameter, grads, weights),
-            grad_bias,
+            None if grads[0] is None else laid_out(grads[0], self._input_strides),
+            *map(like_parameter, grads[1:], weights),
+            *grads[len(weights) + 1 :],
         )
 
     def _for_forward(
@@ -192,24 +207,36 @@ class _EmptyBatch(Plan):
 def _plan(problem: Problem, forced: str | None) -> Plan:
     if problem.batch == 0:
         return _EmptyBatch(problem)
+    return _choose(problem.device, forced, lambda module, must: module.plan(problem, forced=must))
+
+
+@lru_cache(maxsize=CACHE_ENTRIES)
+def _composer(composition: Composition, forced: str | None) -> Composer:
+    return _choose(composition.device, forced, lambda module, _: module.composer(composition))
+
+
+def _choose(
+    device: torch.device, forced: str | None, ask: Callable[[ModuleType, bool], Chosen]
+) -> Chosen:
+    """Asks the forced backend, or else the device's own and then torch's."""
     if forced is not None:
         _check_name(forced, "FASTDW_BACKEND")
         try:
-            return BACKENDS[forced].plan(problem, forced=True)
+            return ask(BACKENDS[forced], True)
         except BackendError as error:
             raise type(error)(f"the {forced} backend cannot run this call: {error}") from error
-    name = problem.device.type
+    name = device.type
     try:
         if name in BACKENDS:
-            return BACKENDS[name].plan(problem, forced=False)
+            return ask(BACKENDS[name], False)
     except BackendMissingError as error:
         _warn_once(f"fastdw is using torch's convolution in place of its {name} kernels: {error}")
     except BackendError:
         pass
-    return reference.plan(problem)
+    return ask(reference, False)
 
 
-def _like_parameter(grad: Tensor | None, parameter: Tensor) -> Tensor | None:
+def like_parameter(grad: Tensor | None, parameter: Tensor) -> Tensor | None:
     """DDP warns about, and copies, a gradient whose strides are not its parameter's."""
     if grad is None or grad.stride() == parameter.stride():
         return grad

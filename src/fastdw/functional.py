@@ -24,6 +24,8 @@ def depthwise_conv(
     *,
     input_activation: str | None = None,
     activation: str | None = None,
+    D: Tensor | None = None,
+    kernel_size: Size | None = None,
 ) -> Tensor:
     """Convolves each channel with its own filters, in 1-D or 2-D.
 
@@ -37,11 +39,15 @@ def depthwise_conv(
         dilation: An int, or one for each axis.
         input_activation: "relu", "relu6", "silu", "hardswish" or "gelu", applied to the input.
         activation: One of the same, applied to the output.
+        D: (C, taps, D_mul). The weight is then DO-Conv's W: shaped as above where D_mul is the
+            number of taps, or (C x multiplier, 1, D_mul).
+        kernel_size: What that second shape stands for, unless it is 1-D or square.
     """
-    if input_activation is None and activation is None:
+    if input_activation is activation is D is kernel_size is None:
         return _call(depthwise_conv, _ours, input, (weight,), bias, stride, padding, dilation)
-    given = {"input_activation": input_activation, "activation": activation}
-    return _call_fused(depthwise_conv, input, (weight,), bias, (stride, padding, dilation), given)
+    given = {"input_activation": input_activation, "activation": activation, "D": D}
+    geometry = stride, padding, dilation, kernel_size
+    return _call_fused(depthwise_conv, input, (weight,), bias, geometry, given)
 
 
 def separable_conv(
@@ -58,11 +64,13 @@ def separable_conv(
     depthwise_activation: str | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
+    D: Tensor | None = None,
+    kernel_size: Size | None = None,
 ) -> Tensor:
     """`depthwise_conv` and then a 1x1 convolution, without keeping what lies between them.
 
     `pointwise_weight` is (O, C x multiplier, 1) or (O, C x multiplier, 1, 1), and `bias` is (O,).
-    The stride, padding and dilation belong to the depthwise step. With every option, it gives
+    The stride, padding, dilation, D and kernel size belong to the depthwise step. It gives
 
         middle = depthwise_activation(depthwise(input_activation(input)) + depthwise_bias)
         activation(pointwise(middle) + bias + residual)
@@ -70,7 +78,7 @@ def separable_conv(
     weights = depthwise_weight, pointwise_weight
     if (
         input_activation is depthwise_bias is depthwise_activation is None
-        and residual is activation is None
+        and residual is activation is D is kernel_size is None
     ):
         return _call(separable_conv, _ours, input, weights, bias, stride, padding, dilation)
     given = {
@@ -79,8 +87,10 @@ def separable_conv(
         "depthwise_activation": depthwise_activation,
         "residual": residual,
         "activation": activation,
+        "D": D,
     }
-    return _call_fused(separable_conv, input, weights, bias, (stride, padding, dilation), given)
+    geometry = stride, padding, dilation, kernel_size
+    return _call_fused(separable_conv, input, weights, bias, geometry, given)
 
 
 def conv1d(
@@ -133,19 +143,35 @@ def _call_fused(
     input: Tensor,
     weights: tuple[Tensor, ...],
     bias: Tensor | None,
-    geometry: tuple[Size, Padding, Size],
+    geometry: tuple[Size, Padding, Size, Size | None],
     given: dict[str, Any],
 ) -> Tensor:
     tensors, options = schema.gather(weights, given)
     key = (function, geometry, *map(type, geometry), options)
-    output = ops.repeat(input, tensors, bias, key)
+    output = ops.repeat(input, tensors, bias, key, options)
     if output is not None:
         return output
+    stride, padding, dilation, kernel_size = geometry
     if any(isinstance(value, Proxy) for value in (input, *tensors, bias)):
-        positional = (input, *weights, bias, *geometry)
-        return handle_torch_function(function, (input, *tensors, bias), *positional, **given)
+        positional = (input, *weights, bias, stride, padding, dilation)
+        named = given | {"kernel_size": kernel_size}
+        return handle_torch_function(function, (input, *tensors, bias), *positional, **named)
     check_activations(options)
-    return _ours(key, input, tensors, bias, *geometry, options)
+    _check_types(input, tensors, bias, options)
+    if options.D is None and kernel_size is not None:
+        raise ArgumentError("kernel_size is only for a weight that comes with a D")
+    if options.D is not None and (weights[0].dim() == 3 or kernel_size is not None):
+        kernel = arguments.kernel(input, weights[0], given["D"], kernel_size, weights[0].shape[0])
+        options = schema.gather(weights, given | {"kernel_size": kernel})[1]
+    return _ours(key, input, tensors, bias, stride, padding, dilation, options)
+
+
+def _check_types(
+    input: Tensor, weights: tuple[Tensor, ...], bias: Tensor | None, options: Options
+) -> None:
+    for name, value in named_tensors(input, weights, bias, options):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}, but must be a Tensor")
 
 
 def _ours(
@@ -158,16 +184,22 @@ def _ours(
     dilation: Size,
     options: Options = PLAIN,
 ) -> Tensor:
-    for name, value in named_tensors(input, weights, bias, options):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}, but must be a Tensor")
+    _check_types(input, weights, bias, options)
     dims = spatial_dims(weights, options)
-    window = arguments.window(weights[0], stride, padding, dilation)
+    window = arguments.window(weights[0], stride, padding, dilation, options.kernel_size)
     if input.dim() == dims + 1:
         if options.residual:
             weights = (*weights[:-1], weights[-1].unsqueeze(0))
         return ops.convolve(input.unsqueeze(0), weights, bias, window, None, options).squeeze(0)
     return ops.convolve(input, weights, bias, window, key, options)
+
+
+def as_torch(
+    key: Hashable, dims: int, input: Tensor, weights: tuple[Tensor, ...], *rest: Any
+) -> Tensor:
+    """A depthwise convolution in torch's layout, which in 1-D follows the weight alone."""
+    image = input.contiguous() if dims == 1 else input
+    return _ours(key if image is input else None, image, weights, *rest)
 
 
 def _drop_in(
@@ -182,12 +214,8 @@ def _drop_in(
 ) -> Tensor:
     dims = 1 if key[0] is conv1d else 2
     if _is_ours(dims, input, weights[0], padding, groups):
-        # Torch's 1-D convolution takes its layout from the weight alone.
-        image = input.contiguous() if dims == 1 else input
         try:
-            return _ours(
-                key if image is input else None, image, weights, bias, stride, padding, dilation
-            )
+            return as_torch(key, dims, input, weights, bias, stride, padding, dilation)
         except (ArgumentError, TypeError):
             pass  # Torch raises its own error, or knows what to do.
     convolution: Any = torch.conv1d if dims == 1 else torch.conv2d
@@ -206,11 +234,7 @@ def _is_ours(dims: int, input: Any, weight: Any, padding: Any, groups: Any) -> b
         and input.shape[-dims - 1] == groups
         and weight.shape[1] == 1
         and input.is_floating_point()
-        and (
-            arguments.is_flat(padding)
-            if isinstance(padding, (tuple, list))
-            else padding != "causal"
-        )
+        and arguments.torch_takes(padding)
     )
 
 

@@ -22,13 +22,15 @@ from fastdw.autograd import (
 from fastdw.backends import reference
 from fastdw.backends.plan import Gradients, Plan, unaliased
 from fastdw.errors import ArgumentError
-from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe
+from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe, weight_names
 
-# Skip what some versions of `Function.apply` do first for `torch.func`.
-_apply, _apply_fused = (
-    vars(torch._C._FunctionBase)["apply"].__get__(None, function)
-    for function in (FastdwConvolution, FastdwFusedConvolution)
-)
+
+def bare_apply(function: type) -> Callable[..., Any]:
+    """Skips what some versions of `Function.apply` do first for `torch.func`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+_apply, _apply_fused = bare_apply(FastdwConvolution), bare_apply(FastdwFusedConvolution)
 _autocasting = torch._C._is_any_autocast_enabled
 _under_dynamo = torch.compiler.is_dynamo_compiling
 
@@ -46,12 +48,12 @@ def convolve(
     """The operators' forward. An ordinary eager call skips the dispatcher, which costs more
     than many layers take on a GPU, and is remembered under `key` for `repeat`.
     """
-    if torch.compiler.is_compiling() or not _is_eager(input, weights, bias):
+    if torch.compiler.is_compiling() or not is_eager(input, weights, bias):
         if torch.onnx.is_in_onnx_export():
             return _through_torch(input, weights, bias, window, options)
         return Operators(window, options).forward(input, weights, bias)
     if _autocasting():
-        input, weights, bias = _autocast(input, weights, bias)
+        input, weights, bias = _autocast(input, weights, bias, options)
     call = dispatch.call(input, weights, bias, window, options)
     if key is not None:
         with suppress(TypeError):  # A list among the arguments.
@@ -59,7 +61,9 @@ def convolve(
     return _run(call, input, weights, bias)
 
 
-def repeat(input: Any, weights: Sequence[Any], bias: Any, key: Hashable) -> Tensor | None:
+def repeat(
+    input: Any, weights: Sequence[Any], bias: Any, key: Hashable, options: Options = PLAIN
+) -> Tensor | None:
     """Runs a call that is like one that `convolve` has run, without checking it all again."""
     if _under_dynamo() or type(input) is not Tensor or forward_ad._current_level >= 0:
         return None
@@ -68,7 +72,7 @@ def repeat(input: Any, weights: Sequence[Any], bias: Any, key: Hashable) -> Tens
         if _autocasting():
             if not dispatch.calls.may_hold(key, tensors):
                 return None  # The casts would be made again.
-            input, weights, bias = _autocast(input, weights, bias)
+            input, weights, bias = _autocast(input, weights, bias, options)
             tensors = dispatch.signature(input, weights, bias)
         call = dispatch.calls.get(key, tensors)
     except (AttributeError, TypeError, RuntimeError):  # Left for the checks to explain.
@@ -78,13 +82,13 @@ def repeat(input: Any, weights: Sequence[Any], bias: Any, key: Hashable) -> Tens
 
 def _run(call: dispatch.Call, input: Tensor, weights: Weights, bias: Tensor | None) -> Tensor:
     if call.requires_grad and torch.is_grad_enabled() and not call.plan().differentiable:
-        if call.is_fused:
+        if call.has_epilogue:
             return _apply_fused(call, input, bias, *weights)[0]
         return _apply(call, input, bias, *weights)
     return call.forward(input, weights, bias)
 
 
-def _is_eager(input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
+def is_eager(input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> bool:
     return (
         is_plain(input)
         and all(map(is_plain, weights))
@@ -95,32 +99,42 @@ def _is_eager(input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> 
     )
 
 
-def _records(*tensors: Tensor | None) -> bool:
+def records(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
-def _has_tangent(*tensors: Tensor | None) -> bool:
+def has_tangent(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level >= 0 and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would cast a convolution's argument to, if anything."""
+    kind = tensor.device.type
+    if (
+        tensor.is_floating_point()
+        and tensor.dtype != torch.float64
+        and torch.amp.is_autocast_available(kind)
+        and torch.is_autocast_enabled(kind)
+    ):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
 def _autocast(
-    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    input: Tensor, weights: Weights, bias: Tensor | None, options: Options
 ) -> tuple[Tensor, list[Tensor], Tensor | None]:
     def cast(tensor: Tensor) -> Tensor:
-        kind = tensor.device.type
-        if (
-            tensor.is_floating_point()
-            and tensor.dtype != torch.float64
-            and torch.amp.is_autocast_available(kind)
-            and torch.is_autocast_enabled(kind)
-        ):
-            return tensor.to(torch.get_autocast_dtype(kind))
-        return tensor
+        dtype = autocast_dtype(tensor)
+        return tensor if dtype is None else tensor.to(dtype)
 
-    return cast(input), [*map(cast, weights)], None if bias is None else cast(bias)
+    # W and D stay in fp32: in bf16, the identity would swallow a small D.
+    wide = options.D is not None and weights[0].dtype == torch.float32
+    spared = (0, len(weights) - 1 - options.residual) if wide else ()
+    narrow = [weight if i in spared else cast(weight) for i, weight in enumerate(weights)]
+    return cast(input), narrow, None if bias is None else cast(bias)
 
 
 # The forward operators' kernels.
@@ -144,25 +158,25 @@ def _forward_autograd(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
     key = "operator", window, len(weights), options
-    if (output := repeat(input, weights, bias, key)) is not None:
+    if (output := repeat(input, weights, bias, key, options)) is not None:
         return output
-    if _is_eager(input, weights, bias) and not torch.compiler.is_compiling():
+    if is_eager(input, weights, bias) and not torch.compiler.is_compiling():
         return convolve(input, weights, bias, window, key, options)
-    if torch.onnx.is_in_onnx_export() or input.is_complex() or _has_tangent(input, bias, *weights):
+    if torch.onnx.is_in_onnx_export() or input.is_complex() or has_tangent(input, bias, *weights):
         return _through_torch(input, weights, bias, window, options)
     operators = Operators(window, options)
-    if not _records(input, bias, *weights):
+    if not records(input, bias, *weights):
         with torch._C._AutoDispatchBelowAutograd():
             return operators.forward(input, weights, bias)
-    if options == PLAIN:
-        return FastdwConvolution.apply(operators, input, bias, *weights)
-    return FastdwFusedConvolution.apply(operators, input, bias, *weights)[0]
+    if options.has_epilogue:
+        return FastdwFusedConvolution.apply(operators, input, bias, *weights)[0]
+    return FastdwConvolution.apply(operators, input, bias, *weights)
 
 
 def _forward_autocast(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
-    arguments = _autocast(input, weights, bias)
+    arguments = _autocast(input, weights, bias, options)
     with torch._C._DisableAutocast():
         return Operators(window, options).forward(*arguments)
 
@@ -171,7 +185,7 @@ def _through_torch(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
     """Torch's convolution, for `torch.func`, forward-mode AD, complex numbers and ONNX."""
-    input, weights, bias = _autocast(input, weights, bias)
+    input, weights, bias = _autocast(input, weights, bias, options)
     problem = describe(input, weights, bias, window, options)
     return reference.plan(problem).forward(input, weights, bias)
 
@@ -183,9 +197,16 @@ def _forward_flops(
     return sum(_step_flops(weights, options, out if isinstance(out, torch.Size) else out[0]))
 
 
-def _step_flops(weights: Sequence[Any], options: Options, out: Any) -> list[int]:
-    steps = weights[: len(weights) - len(options.extras)]
-    return [2 * out[0] * math.prod(out[2:]) * math.prod(weight) for weight in steps]
+def _step_flops(weights: Sequence[Any], options: Options, out: Any) -> tuple[int, int, int]:
+    """Of the composition, the depthwise step and the pointwise step, from the weights' shapes."""
+    named = dict(zip(weight_names(len(weights), options), weights, strict=True))
+    pixels, filters = out[0] * math.prod(out[2:]), weights[0]
+    taps = named["D"][1] if "D" in named else math.prod(filters[2:])
+    return (
+        2 * taps * math.prod(filters) if "D" in named else 0,
+        2 * pixels * filters[0] * taps,
+        2 * pixels * math.prod(named.get("pointwise_weight", [0])),
+    )
 
 
 # The kernels of the operators that also return the final activation's input.
@@ -206,10 +227,10 @@ def _keeping_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _keeping_autograd(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> tuple[Tensor, Tensor]:
-    if _has_tangent(input, bias, *weights):
+    if has_tangent(input, bias, *weights):
         return _keeping_through_torch(input, weights, bias, window, options)
     operators = Operators(window, _must_keep(options))
-    if _records(input, bias, *weights):
+    if records(input, bias, *weights):
         return FastdwFusedConvolution.apply(operators, input, bias, *weights)
     with torch._C._AutoDispatchBelowAutograd():
         return operators.forward_keeping(input, weights, bias)
@@ -257,9 +278,9 @@ class _Backward(NamedTuple):
 
     def autograd(self) -> Gradients:
         tensors = (self.grad, self.kept, self.input, *self.weights)
-        if _has_tangent(*tensors):
+        if has_tangent(*tensors):
             return self.through_torch()
-        if _records(*tensors):
+        if records(*tensors):
             return self._on(differentiable_plan(self._problem()))
         self._check_options()
         with torch._C._AutoDispatchBelowAutograd():
@@ -271,10 +292,13 @@ class _Backward(NamedTuple):
 
     def flops(self) -> int:
         """Counts what torch's convolutions would, so the recomputed intermediate is left out."""
-        first, *second = _step_flops(self.weights, self.options, self.grad)
-        needs = self.needs
-        passes = needs[0] or needs[1] or any(needs[3:-1])
-        return (needs[0] + needs[1]) * first + (passes + needs[2]) * sum(second)
+        compose, first, second = _step_flops(self.weights, self.options, self.grad)
+        needs_input, needs_W, *needs_others, _ = self.needs
+        needs_D = bool(compose) and needs_others[-1]
+        total = (needs_W + needs_D) * compose + (needs_input + (needs_W or needs_D)) * first
+        if second:
+            total += (any([needs_input, needs_W, *needs_others[1:]]) + needs_others[0]) * second
+        return total
 
     def _on(self, plan: Plan) -> Gradients:
         if self.kept is None:

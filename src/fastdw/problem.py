@@ -3,6 +3,7 @@
 The real and the fake operators share this code, so sizes may be symbolic.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastdw import activations
+from fastdw.composition import Composition, check_D, dense_strides
 from fastdw.errors import ArgumentError
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,8 +26,18 @@ class Window(NamedTuple):
     padding_end: Sequence[int] = ()  # After the last element; empty means the same as `padding`.
 
 
+class Factors(NamedTuple):
+    """The depthwise weight is DO-Conv's W, and comes with a D. `describe` fills in the last two."""
+
+    kernel_size: tuple[
+        int, ...
+    ] = ()  # W is (filters, 1, depth); if empty, it has a weight's shape.
+    depth: int = 0  # D_mul
+    wide: bool = False  # W and D are fp32 and the rest is not, as under autocast.
+
+
 class Options(NamedTuple):
-    """What is fused around the convolutions, in the order in which it is applied.
+    """What is fused around the convolutions.
 
     Wherever a call's `weights` are a list, it holds the depthwise weight, any pointwise weight,
     and then the tensors that `extras` names. A backward pass leaves out the residual.
@@ -36,10 +48,21 @@ class Options(NamedTuple):
     depthwise_activation: str | None = None
     residual: bool = False
     activation: str | None = None
+    D: Factors | None = None
 
     @property
     def extras(self) -> tuple[str, ...]:
-        return ("depthwise_bias",) * self.depthwise_bias + ("residual",) * self.residual
+        first = ("depthwise_bias",) * self.depthwise_bias + ("D",) * (self.D is not None)
+        return first + ("residual",) * self.residual
+
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        """Empty where the depthwise weight's shape gives it."""
+        return () if self.D is None else self.D.kernel_size
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.residual or self.activation is not None
 
     @property
     def keeps_preactivation(self) -> bool:
@@ -109,7 +132,9 @@ class Problem(NamedTuple):
         if not self.pointwise:
             return self
         options = Options(
-            self.options.input_activation, activation=self.options.depthwise_activation
+            self.options.input_activation,
+            activation=self.options.depthwise_activation,
+            D=self.options.D,
         )
         return self._replace(pointwise=0, options=options)
 
@@ -117,6 +142,18 @@ class Problem(NamedTuple):
     def plain(self) -> "Problem":
         """The convolutions alone."""
         return self._replace(options=PLAIN)
+
+    @property
+    def composition(self) -> Composition:
+        """Of the depthwise weight, where there is a D."""
+        assert self.options.D is not None
+        dtype = torch.float32 if self.options.D.wide else self.dtype
+        sizes = self.channels, self.multiplier, 1, tuple(axis.taps for axis in self.axes)
+        return Composition(self.device, self.dtype, dtype, False, *sizes, self.options.D.depth)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Of a tensor, by its name in the call."""
+        return _dtype_of(name, self.dtype, self.options)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -131,7 +168,10 @@ class Problem(NamedTuple):
         """Of the `weights` of a backward pass."""
         depthwise = (self.depthwise_channels, 1, *(axis.taps for axis in self.axes))
         pointwise = (self.pointwise, self.depthwise_channels, *[1] * self.dims)
-        extras = [(self.depthwise_channels,)] * self.options.depthwise_bias
+        extras: list[tuple[int, ...]] = [(self.depthwise_channels,)] * self.options.depthwise_bias
+        if (factors := self.options.D) is not None:
+            depthwise = (*depthwise[:2], factors.depth) if factors.kernel_size else depthwise
+            extras.append((self.channels, self.taps, factors.depth))
         return (depthwise, pointwise, *extras) if self.pointwise else (depthwise, *extras)
 
     @property
@@ -147,13 +187,7 @@ class Problem(NamedTuple):
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The strides of a dense tensor in this problem's layout."""
-        spatial = range(len(shape) - 1, 1, -1)
-        order = (1, *spatial, 0) if self.channels_last else (*spatial, 1, 0)
-        strides, step = [0] * len(shape), 1
-        for dim in order:
-            strides[dim] = step
-            step = step * shape[dim]
-        return tuple(strides)
+        return dense_strides(shape, self.channels_last)
 
 
 def suggests_channels_last(tensor: Tensor) -> bool:
@@ -205,6 +239,13 @@ def check_activations(options: Options) -> None:
 
 def spatial_dims(weights: Sequence[Tensor], options: Options = PLAIN) -> int:
     name, weight = weight_names(len(weights), options)[0], weights[0]
+    if options.kernel_size:
+        if weight.dim() != 3:
+            raise ArgumentError(
+                f"{name} has shape {tuple(weight.shape)}, but with a kernel_size must be "
+                "(channels x multiplier, 1, D_mul)"
+            )
+        return min(len(options.kernel_size), 2)
     if weight.dim() not in (3, 4):
         raise ArgumentError(
             f"{name} has shape {tuple(weight.shape)}, but must be (channels x multiplier, 1, k) "
@@ -223,8 +264,12 @@ def describe(
     """Validates a call. `Options` says what `weights` holds."""
     check_activations(options)
     tensors = dict(named_tensors(input, weights, bias, options))
+    if options.D is not None:
+        wide = weights[0].dtype == torch.float32 and input.dtype in KERNEL_DTYPES[1:]
+        factors = Factors(options.kernel_size, math.prod(weights[0].shape[2:]), wide)
+        options = options._replace(D=factors)
     for name, tensor in tensors.items():
-        _check_like_input(name, tensor, input.dtype, input.device)
+        _check_like_input(name, tensor, _dtype_of(name, input.dtype, options), input.device)
     dims, name = spatial_dims(weights, options), weight_names(len(weights), options)[0]
     weights = weights[: len(weights) - len(options.extras)]
     if input.dim() != dims + 2:
@@ -233,11 +278,15 @@ def describe(
             + ("(batch, channels, length)" if dims == 1 else "(batch, channels, height, width)")
         )
     multiplier = _multiplier(name, input, weights[0])
-    axes = _axes(name, input, weights[0], window)
+    kernel = options.kernel_size or weights[0].shape[2:]
+    if options.D is not None:
+        check_D(weights[0], tensors["D"], input.shape[1], kernel, options.D.depth)
+    axes = _axes(name, input, kernel, window)
+    laid_out = (input, *(weights[1:] if options.kernel_size else weights))
     problem = Problem(
         input.device,
         input.dtype,
-        any(suggests_channels_last(tensor) for tensor in (input, *weights)),
+        any(suggests_channels_last(tensor) for tensor in laid_out),
         dims,
         input.shape[0],
         input.shape[1],
@@ -263,16 +312,22 @@ def describe(
 
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], problem: Problem) -> None:
     """Validates a tensor of the backward pass."""
-    _check_like_input(name, tensor, problem.dtype, problem.device)
+    _check_like_input(name, tensor, problem.dtype_of(name), problem.device)
     if tuple(tensor.shape) != shape:
         raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}, but must be {shape}")
+
+
+def _dtype_of(name: str, dtype: torch.dtype, options: Options) -> torch.dtype:
+    wide = options.D is not None and options.D.wide and name in ("weight", "depthwise_weight", "D")
+    return torch.float32 if wide else dtype
 
 
 def _check_like_input(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
     if tensor.layout != torch.strided:
         raise ArgumentError(f"{name} has layout {tensor.layout}, but must be a dense tensor")
     if tensor.dtype != dtype:
-        raise ArgumentError(f"{name} has dtype {tensor.dtype}, but input has dtype {dtype}")
+        other = "W" if name == "D" else "input"
+        raise ArgumentError(f"{name} has dtype {tensor.dtype}, but {other} has dtype {dtype}")
     if tensor.device != device:
         raise ArgumentError(f"{name} is on device {tensor.device}, but input is on {device}")
 
@@ -294,11 +349,11 @@ def _multiplier(name: str, input: Tensor, weight: Tensor) -> int:
     return filters // channels
 
 
-def _axes(name: str, input: Tensor, weight: Tensor, window: Window) -> list[Axis]:
-    dims = weight.dim() - 2
+def _axes(name: str, input: Tensor, kernel: Sequence[int], window: Window) -> list[Axis]:
+    dims = len(kernel)
     columns = (
         input.shape[2:],
-        weight.shape[2:],
+        kernel,
         per_axis("stride", window.stride, dims, 1),
         per_axis("dilation", window.dilation, dims, 1),
         per_axis("padding", window.padding, dims, 0),

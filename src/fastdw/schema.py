@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from fastdw.problem import PLAIN, Options, Window
+from fastdw.problem import PLAIN, Factors, Options, Window
 
 library = torch.library.Library("fastdw", "DEF")
 
@@ -17,23 +17,24 @@ WEIGHTS = {
     "separable_conv": ("depthwise_weight", "pointwise_weight"),
 }
 _WINDOW = "int[] stride=[1], int[] padding=[0], int[] dilation=[1], int[] padding_end=[]"
-_OPTIONS = {"depthwise_conv": ("input_activation", "activation"), "separable_conv": Options._fields}
-_TENSORS = ("depthwise_bias", "residual")
+_OPTIONS = {
+    "depthwise_conv": ("input_activation", "activation", "D", "kernel_size"),
+    "separable_conv": (*Options._fields, "kernel_size"),
+}
+_TENSORS = ("depthwise_bias", "D", "residual")  # In the order of `Options.extras`.
 
 
 def arguments(
     weights: Sequence[Tensor], options: Options
 ) -> tuple[str, Sequence[Tensor], dict[str, Any]]:
-    """An operator's name, its weights, and the arguments that follow its window."""
+    """An operator's name, its weights, and by name the options that are given."""
     count = len(weights) - len(options.extras)
     name = "depthwise_conv" if count == 1 else "separable_conv"
     if options == PLAIN:
         return name, weights, {}
-    extras = dict(zip(options.extras, weights[count:], strict=True))
-    tail = {
-        key: extras.get(key) if key in _TENSORS else getattr(options, key) for key in _OPTIONS[name]
-    }
-    return name, weights[:count], tail
+    given = {key: getattr(options, key) for key in _OPTIONS[name] if key not in _TENSORS}
+    named = {key: value for key, value in given.items() if value is not None and value != ()}
+    return name, weights[:count], named | dict(zip(options.extras, weights[count:], strict=True))
 
 
 def gather(weights: Sequence[Any], given: dict[str, Any]) -> tuple[tuple[Any, ...], Options]:
@@ -45,6 +46,7 @@ def gather(weights: Sequence[Any], given: dict[str, Any]) -> tuple[tuple[Any, ..
         given.get("depthwise_activation"),
         given.get("residual") is not None,
         given.get("activation"),
+        None if given.get("D") is None else Factors(tuple(given.get("kernel_size", ()))),
     )
     return (*weights, *extras), options
 
@@ -65,7 +67,7 @@ def define_convolution(
         *(f"Tensor {weight}" for weight in weights),
         trailing,
         _WINDOW,
-        *(f"{'Tensor' if key in _TENSORS else 'str'}? {key}=None" for key in names),
+        *map(_declaration, names),
     ]
     start, end = len(leading), len(leading) + len(weights)
     tail = end + 1 + len(Window._fields)
@@ -81,6 +83,12 @@ def define_convolution(
 
     adapted: Any = {key: partial(adapt, kernel) for key, kernel in kernels.items()}
     define(name + suffix, f"({', '.join(declared)}) -> {returns}", adapted)
+
+
+def _declaration(option: str) -> str:
+    if option == "kernel_size":
+        return "int[] kernel_size=[]"
+    return f"{'Tensor' if option in _TENSORS else 'str'}? {option}=None"
 
 
 def define(name: str, signature: str, kernels: dict[str, Callable[..., Any]]) -> None:

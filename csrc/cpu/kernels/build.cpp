@@ -2,6 +2,8 @@
 // FASTDW_ISA (the namespace), FASTDW_LANES and FASTDW_REGISTERS.
 // Nothing here may call an inline function from outside that namespace, std:: included: the linker
 // could hand this build's copy to a processor that lacks its instructions.
+#include "cpu/kernels/lanewise.h"
+#include "cpu/kernels/map.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/sweep.h"
@@ -53,6 +55,12 @@ constexpr void add_strip_kernels(Kernels& k) {
   }
 }
 
+template <int... kCode>
+constexpr void add_maps(Kernels& k, std::integer_sequence<int, kCode...>) {
+  ((k.activate[kCode] = map_activation<Activation{kCode}>), ...);
+  ((k.pass_back[kCode] = map_gradient<Activation{kCode}>), ...);
+}
+
 template <int... kIndex>
 constexpr Kernels table(std::integer_sequence<int, kIndex...>) {
   Kernels k = {};
@@ -66,6 +74,8 @@ constexpr Kernels table(std::integer_sequence<int, kIndex...>) {
   k.multiply[1] = multiply<2>;
   k.multiply[2] = multiply<3>;
   if constexpr (kPanelBlocks == 4) k.multiply[3] = multiply<4>;
+  k.multiply_lanes = multiply_lanes;
+  add_maps(k, std::make_integer_sequence<int, kActivations>());
   k.add_up = add_up;
   k.add_lanes = add_lanes;
   k.spin = spin;

@@ -9,7 +9,7 @@ from fastdw.backends.plan import Gradients, Plan
 from fastdw.problem import PLAIN, Options, Problem
 
 Planner = Callable[[Problem], Plan]
-# The others lie between the two steps of a separable problem, where `Unfused` can apply them.
+# `Unfused` applies those between the two steps of a separable problem, and `precomposed` a D.
 _OUTER = ("input_activation", "residual", "activation")
 
 

@@ -6,14 +6,15 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdw.backends.composed import composed
-from fastdw.backends.matmul import Matmul
+from fastdw.activations import CODES
+from fastdw.backends.composer import Composer, require_composer_support
 from fastdw.backends.plan import Gradients, Plan, addresses, require_kernel_support
-from fastdw.backends.unfused import Unfused
+from fastdw.composition import Composition
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.problem import Problem
 
@@ -39,19 +40,37 @@ class Native(Plan):
                 for axis in (problem.height, problem.width)
             ],
         )
-        isa = instruction_set()
+        isa, options = instruction_set(), problem.options
         if problem.pointwise:
-            self.name, operator = "cpu:separable", native.CpuSeparable(isa, geometry)
+            self.name, kind = "cpu:separable", native.CpuSeparable
         elif native.cpu_planar_suits(isa, geometry):
-            self.name, operator = "cpu:planar", native.CpuPlanar(isa, geometry)
+            self.name, kind = "cpu:planar", native.CpuPlanar
         else:
-            self.name, operator = "cpu:blocked", native.CpuDepthwise(isa, geometry)
+            self.name, kind = "cpu:blocked", native.CpuDepthwise
+        fusion = native.CpuFusion(
+            CODES[options.input_activation],
+            CODES[options.depthwise_activation],
+            CODES[options.activation],
+            options.depthwise_bias,
+            options.residual,
+        )
+        composer = None
+        if options.D is not None:
+            composer = _native_composer(problem.composition._replace(dtype=torch.float32))
+        operator = kind(isa, geometry, fusion, composer)
         self._forward, self._backward = operator.forward, operator.backward
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         output = self.new_output(input)
         self._forward(*addresses(input, *weights, bias, output))
         return output
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        results = self.new_output(input), self.new_output(input)
+        self._forward(*addresses(input, *weights, bias, *results))
+        return results
 
     def backward(
         self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
@@ -60,15 +79,60 @@ class Native(Plan):
         self._backward(*addresses(grad_output, input, *weights, *gradients))
         return gradients
 
+    def backward_activated(
+        self,
+        grad_output: Tensor,
+        kept: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        gradients = self.new_gradients(weights, needs)
+        self._backward(*addresses(grad_output, input, *weights, *gradients, kept))
+        return gradients
+
+    def backward_with_residual(
+        self,
+        grad_output: Tensor,
+        kept: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        gradients, last = self.new_gradients(weights, needs), self.new_output(input)
+        self._backward(*addresses(grad_output, input, *weights, *gradients, kept, last))
+        return (*gradients, last)
+
+
+class NativeComposer(Composer):
+    name = "cpu:compose"
+
+    def __init__(self, composition: Composition) -> None:
+        super().__init__(composition)
+        self._native = _native_composer(composition)
+
+    def forward(self, W: Tensor, D: Tensor) -> Tensor:
+        weight = self.new_weight(W)
+        self._native.forward(*addresses(W, D, weight))
+        return weight
+
+    def backward(self, grad: Tensor, W: Tensor, D: Tensor, needs: Sequence[bool]) -> Gradients:
+        gradients = self.new_gradients(W, D, needs)
+        self._native.backward(*addresses(grad, W, D, *gradients))
+        return gradients
+
 
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, "cpu")
     _native()
     if not forced and (reason := _why_torch_wins(problem)):
         raise BackendError(f"torch is faster {reason}")
-    if problem.options.depthwise_bias or problem.options.depthwise_activation:
-        return Unfused(problem, composed(problem.depthwise, Native), Matmul(problem))
-    return composed(problem, Native)
+    return Native(problem)
+
+
+def composer(composition: Composition) -> Composer:
+    require_composer_support(composition, "cpu")
+    return NativeComposer(composition)
 
 
 def status() -> str:
@@ -95,6 +159,12 @@ def instruction_set() -> str:
             f"FASTDW_CPU_ISA is {name!r}, but on this processor must be one of {', '.join(usable)}"
         )
     return name
+
+
+def _native_composer(c: Composition) -> Any:
+    dtypes = map(_DTYPES.index, (c.dtype, c.parameter_dtype))
+    sizes = c.groups, c.copies, c.channels, c.taps, c.depth
+    return _native().CpuComposer(instruction_set(), *dtypes, c.channels_last, *sizes)
 
 
 def _why_torch_wins(problem: Problem) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdw import activations
+from fastdw.composition import Composition
 from fastdw.errors import BackendError
 from fastdw.problem import KERNEL_DTYPES, Problem
 
@@ -30,6 +31,7 @@ class Plan(ABC):
         self.problem = problem
         self._input = problem.input_shape, problem.strides(problem.input_shape)
         self._output = problem.output_shape, problem.strides(problem.output_shape)
+        self._wide = problem.options.D is not None and problem.options.D.wide
 
     def prepare(self) -> None:  # noqa: B027
         """Compiles ahead of the first call whatever that would compile. Safe on any thread."""
@@ -62,17 +64,31 @@ class Plan(ABC):
         needs: Sequence[bool],
     ) -> Gradients:
         """`backward` from after the final activation, whose gradient is taken at `kept`."""
+        return self.backward(self._pass_back(grad_output, kept), input, weights, needs)
+
+    def backward_with_residual(
+        self,
+        grad_output: Tensor,
+        kept: Tensor,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        """What `backward_activated` gives, and then the gradient of the residual."""
+        grad = self._pass_back(grad_output, kept)
+        return (*self.backward(grad, input, weights, needs), grad)
+
+    def _pass_back(self, grad_output: Tensor, kept: Tensor) -> Tensor:
         activation = self.problem.options.activation
         assert activation is not None
-        grad = activations.gradient(activation, kept, grad_output)
-        return self.backward(grad, input, weights, needs)
+        return activations.gradient(activation, kept, grad_output)
 
     def new_output(self, like: Tensor) -> Tensor:
         return like.new_empty_strided(*self._output)
 
     def new_gradients(self, weights: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
         """Uninitialised tensors for `backward` to fill."""
-        like = weights[0]
+        like = weights[0].new_empty(0, dtype=self.problem.dtype) if self._wide else weights[0]
         return (
             like.new_empty_strided(*self._input) if needs[0] else None,
             *[torch.empty_like(w) if needs[i] else None for i, w in enumerate(weights, 1)],
@@ -80,7 +96,7 @@ class Plan(ABC):
         )
 
 
-def require_kernel_support(problem: Problem, device_type: str) -> None:
+def require_kernel_support(problem: Problem | Composition, device_type: str) -> None:
     """Refuses the devices and dtypes that a backend has no kernels for."""
     if problem.device.type != device_type:
         raise BackendError(f"it takes {device_type} tensors, and input is on {problem.device}")

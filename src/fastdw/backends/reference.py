@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from fastdw.backends.composed import composed
+from fastdw.backends.composer import Composer, TorchComposer, precomposed
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused, pointwise_step
+from fastdw.composition import Composition
 from fastdw.problem import Problem
 
 
@@ -80,6 +82,14 @@ def pointwise(problem: Problem) -> Plan:
 
 
 def plan(problem: Problem, forced: bool = False) -> Plan:
+    return precomposed(problem, _convolutions, composer)
+
+
+def composer(composition: Composition) -> Composer:
+    return TorchComposer(composition)
+
+
+def _convolutions(problem: Problem) -> Plan:
     depthwise = composed(problem.depthwise, partial(Convolution, groups=problem.channels))
     return Unfused(problem, depthwise, pointwise(problem)) if problem.pointwise else depthwise
 

@@ -88,11 +88,14 @@ class Unfused(Plan):
                     grad_middle, kept, input, first, needs_depthwise
                 )
         grad_middle_bias = () if middle_bias is None else grads[-1:]
-        return (*grads[:2], grad_second, *grad_middle_bias, grad_bias)
+        return (*grads[:2], grad_second, *grad_middle_bias, *grads[2:-1], grad_bias)
 
     def _steps(self, items: Sequence[Item]) -> tuple[Sequence[Item], Item | None, Sequence[Item]]:
         """Sorts the weights into the first step's, its bias, and the second step's."""
         if len(items) == 2:
             return items[:1], None, items[1:]
-        has_bias = self.problem.options.depthwise_bias
-        return items[:1], items[2] if has_bias else None, (items[1], *items[2 + has_bias :])
+        options = self.problem.options
+        start = 2 + options.depthwise_bias
+        end = start + (options.D is not None)
+        bias = items[2] if options.depthwise_bias else None
+        return (items[0], *items[start:end]), bias, (items[1], *items[end:])

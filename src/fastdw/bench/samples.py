@@ -67,15 +67,17 @@ def random_sample(problem: Problem, bias: bool = True, seed: int = 0) -> Sample:
     """Normal random tensors in the problem's layout. All but `grad_output` require gradients."""
     generator = torch.Generator(problem.device).manual_seed(seed)
 
-    def normal(shape: Sequence[int], in_layout: bool, deviation: float = 1.0) -> Tensor:
+    def normal(
+        shape: Sequence[int], in_layout: bool, deviation: float = 1.0, name: str = ""
+    ) -> Tensor:
         flat = torch.empty(math.prod(shape), device=problem.device)
-        flat = flat.normal_(std=deviation, generator=generator).to(problem.dtype)
+        flat = flat.normal_(std=deviation, generator=generator).to(problem.dtype_of(name))
         return flat.as_strided(shape, problem.strides(shape)) if in_layout else flat.view(shape)
 
     # `Module.to(memory_format=...)` changes the weights of 2-D layers only.
     weights = [
-        normal(shape, len(shape) == 4, math.prod(shape[1:]) ** -0.5)
-        for shape in problem.parameter_shapes
+        normal(shape, len(shape) == 4, math.prod(shape[1:]) ** -0.5, name)
+        for shape, name in zip(problem.parameter_shapes, problem.weight_names, strict=False)
     ]
     if problem.options.residual:
         weights.append(normal(problem.output_shape, True))

@@ -11,6 +11,13 @@ from fastdw.errors import ArgumentError
 from fastdw.functional import conv1d, conv2d
 
 
+def padded(layer: Any, input: Tensor) -> tuple[Tensor, str | Size]:
+    """The input after any padding of a layer's that is not zeros, and the padding left to apply."""
+    if layer.padding_mode == "zeros":
+        return input, layer.padding
+    return nn.functional.pad(input, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
+
+
 class _Depthwise(nn.modules.conv._ConvNd):
     _function: Callable[..., Tensor]
 
@@ -53,11 +60,7 @@ class _Depthwise(nn.modules.conv._ConvNd):
             dtype,
         )
 
-    def padded(self, input: Tensor) -> tuple[Tensor, str | Size]:
-        """The input after any padding that is not zeros, and the padding left to apply."""
-        if self.padding_mode == "zeros":
-            return input, self.padding
-        return nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+    padded = padded
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         input, padding = self.padded(input)

@@ -5,16 +5,15 @@ from functools import lru_cache, partial
 
 import torch
 
-from fastdw.backends import reference
-from fastdw.backends.composed import composed
-from fastdw.backends.cuda import compiler, device
+from fastdw.backends.composer import Composer, precomposed, require_composer_support
+from fastdw.backends.cuda import compiler, device, search
+from fastdw.backends.cuda.candidates import candidates
+from fastdw.backends.cuda.compose import CudaComposer
 from fastdw.backends.cuda.driver import Driver
 from fastdw.backends.cuda.emulator import Emulator
-from fastdw.backends.cuda.plans import Depthwise, Separable
 from fastdw.backends.cuda.runtime import Runtime
-from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Plan, require_kernel_support
-from fastdw.backends.unfused import Unfused
+from fastdw.composition import Composition
 from fastdw.errors import BackendError
 from fastdw.problem import Problem
 
@@ -26,16 +25,16 @@ def device_type() -> str:
 
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, device_type())
-    runtime = runtime_for(problem.device)
-    depthwise = partial(Depthwise, runtime=runtime)
-    if not problem.pointwise:
-        return composed(problem, depthwise)
-    # Only 16-bit pixel rows are a plain matrix product; cuDNN's 1x1 kernels cover the rest.
-    plain = problem.channels_last and problem.dtype != torch.float32
-    pointwise = Matmul(problem) if forced or plain else reference.pointwise(problem)
-    if problem.options.depthwise_bias or problem.options.depthwise_activation:
-        return Unfused(problem, composed(problem.depthwise, depthwise), pointwise)
-    return composed(problem, partial(Separable, runtime=runtime, pointwise=pointwise))
+    return precomposed(problem, partial(_best, forced=forced), composer)
+
+
+def composer(composition: Composition) -> Composer:
+    require_composer_support(composition, device_type())
+    return CudaComposer(composition, runtime_for(composition.device))
+
+
+def _best(problem: Problem, forced: bool) -> Plan:
+    return search.best(problem, candidates(problem, runtime_for(problem.device), forced))
 
 
 def status() -> str:
