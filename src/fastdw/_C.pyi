@@ -16,6 +16,7 @@ class CudaLaunch:
         threads: int,
         shared_bytes: int,
         params: bytes,
+        starts_early: bool,
         /,
     ) -> None: ...
     def __call__(self, stream: int, /, *addresses: int) -> None: ...

@@ -122,8 +122,10 @@ class Precomposed(Plan):
         self.differentiable = inner.differentiable and composer.differentiable and not fused_forward
 
     def prepare(self) -> None:
-        for step in filter(None, (self._composer, self._inner, self._fused)):
-            step.prepare()
+        self._composer.prepare()
+        self._inner.prepare()
+        if self._fused:
+            self._fused.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         if self._fused:
