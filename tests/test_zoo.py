@@ -12,7 +12,7 @@ import pytest
 import torch
 from networks import MODES, assert_same, distance, is_plain, outcome, twins
 
-from fastdw.convert import accelerate, explain, fold
+from fastdw.convert import accelerate, explain, fold, overparameterize
 
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")
@@ -55,6 +55,7 @@ def create(name):
     return model, torch.randn(3, 3, size, size) if is_fixed else torch.randn(4, 3, 64, 64)
 
 
+@pytest.mark.filterwarnings("ignore:overparameterize left")
 @pytest.mark.parametrize(
     "name",
     [*SAMPLE.split(), *(pytest.param(n, marks=opt_in("FASTDW_ZOO")) for n in FAMILIES.split())],
@@ -75,6 +76,10 @@ def test_family(name):
     assert not [row for row in rows if "depthwise" in row.kind and row.kernel == "torch"]
     assert any(row.kernel.startswith("cpu") for row in rows)
     assert [*map(type, fold(fast).modules())] == [*map(type, plain.modules())]
+    expected = outcome(plain, input[:1], *MODES["infer"])["output"]
+    for method, model in (("do", plain), ("acb", fast)):
+        actual = outcome(overparameterize(model, method), input[:1], *MODES["infer"])["output"]
+        assert distance(actual, expected) < 2e-3, method  # The two have trained for a step.
 
 
 def test_timms_layers_compile_and_pickle():
@@ -104,6 +109,9 @@ def test_pretrained(name):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     photos = torch.stack([transform(images.fromarray(p())) for p in (data.chelsea, data.coffee)])
     converted = {"accelerate": accelerate(copy.deepcopy(model))}
+    for method in ("do", "acb"):
+        converted[method] = overparameterize(copy.deepcopy(model), method)
+        converted[f"{method} and fold"] = fold(converted[method])
     with torch.no_grad():
         expected = model(photos)
         assert expected.argmax(1).tolist() == [285, 967]

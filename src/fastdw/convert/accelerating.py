@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fastdw.convert import classes, kinds
+from fastdw.nn.acnet import ACBlock
 
 Model = TypeVar("Model", bound=nn.Module)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
@@ -24,7 +25,7 @@ def accelerate(model: Model) -> Model:
     `fold` gives a copy without it, and `explain` shows what runs.
     """
     check_model(model)
-    for module in reversed([*model.modules()]):  # Children first.
+    for _, module in reversed(own_layers(model)):  # Children first.
         cls = classes.class_of(module)
         if _may_gain(module) and (faster := classes.faster(cls)) and _gains(module, faster):
             classes.set_class(module, faster)
@@ -40,6 +41,13 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("model is TorchScript, whose layers are fixed; convert it before tracing")
+
+
+def own_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Its named modules, less the parts of any `ACBlock`, which runs those itself."""
+    blocks = [each for each in model.modules() if isinstance(each, ACBlock)]
+    parts = {part for block in blocks for part in block.modules()}
+    return [(name, each) for name, each in model.named_modules() if each not in parts]
 
 
 def is_depthwise(module: nn.Module) -> bool:

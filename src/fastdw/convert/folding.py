@@ -1,29 +1,46 @@
 """Copies a model, with torch's own layers in place of fastdw's."""
 
 import copy
+import operator
+from collections import OrderedDict
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from fastdw.convert import classes
+from fastdw.convert import classes, kinds
 from fastdw.convert.accelerating import Model, check_model
-from fastdw.nn import SeparableConv2d
+from fastdw.convert.replacing import become
+from fastdw.nn.acnet import ACBlock
+from fastdw.nn.conv_bn_act import ConvBNAct2d
+from fastdw.nn.do import DOConv1d, DOConv2d
 from fastdw.nn.mlpconv import MLPConv2d
+from fastdw.nn.separable import SeparableConv2d
 
 
 def fold(model: nn.Module) -> nn.Module:
     """A copy made of plain torch layers. It undoes `accelerate`, and the argument is not touched.
 
     DO-Conv and ACNet layers become one convolution each, which gives their eval-mode output.
+    Every other layer keeps its function and its keys.
     """
     check_model(model)
     model = copied(model)
-    for module in reversed([*model.modules()]):
-        cls = classes.original(classes.class_of(module))
-        if cls in (SeparableConv2d, MLPConv2d):
-            cls = nn.Sequential
-        if cls is not classes.class_of(module):
-            classes.set_class(module, cls)
+    in_sequence = {
+        child: kinds.class_kind(type(parent)) == kinds.SEQUENCE
+        for parent in model.modules()
+        for child in parent.children()
+    }
+    layers: list[Any] = [*model.modules()]
+    for layer in reversed(layers):
+        cls = classes.original(classes.class_of(layer))
+        if any(kinds.keeps(cls, ours, "forward") for ours in (ACBlock, DOConv1d, DOConv2d)):
+            become(layer, layer.fuse())
+        elif cls is ConvBNAct2d:
+            become(layer, _unfused(layer, takes_residual=not in_sequence.get(layer)))
+        elif cls in (SeparableConv2d, MLPConv2d):
+            classes.set_class(layer, nn.Sequential)
+        elif cls is not classes.class_of(layer):
+            classes.set_class(layer, cls)
     return model
 
 
@@ -36,3 +53,24 @@ def copied(model: Model) -> Model:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(model, memo)
+
+
+def _unfused(layer: ConvBNAct2d, takes_residual: bool) -> nn.Module:
+    """Torch has no layer with an optional second argument, so that takes a graph."""
+    steps: OrderedDict[str, nn.Module] = OrderedDict(conv=layer.conv, bn=layer.bn)
+    for name in ("input_activation", "activation"):
+        if activation := getattr(layer, name):
+            steps[name] = kinds.ACTIVATIONS[activation]().train(layer.training)
+            steps.move_to_end(name, last=name == "activation")
+    plain: nn.Module = nn.Sequential(steps)
+    if takes_residual:
+        graph = fx.Graph()
+        value, residual = graph.placeholder("input"), graph.placeholder("residual", None, 0)
+        for name in steps:
+            value = graph.call_module(name, (value,))
+            if name == "bn":
+                value = graph.call_function(operator.add, (value, residual))
+        graph.output(value)
+        plain = fx.GraphModule(plain, graph, "ConvBNAct2d")
+    plain.training = layer.training
+    return plain

@@ -21,6 +21,13 @@ JOIN = "join"
 # sums of the chain's value, x, and the residual, r.
 JOINS = ("x+r", "r+x", "x+=r")
 
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "silu": nn.SiLU,
+    "hardswish": nn.Hardswish,
+    "gelu": nn.GELU,
+}
 CONV2D_SAME = "timm.layers.conv2d_same.Conv2dSame"
 _WORD, _DROPOUT, _DROP_PATH = "word", "dropout", "drop_path"
 _EXACT: dict[type, str] = {
@@ -32,11 +39,7 @@ _EXACT: dict[type, str] = {
     nn.Conv2d: DENSE,
     nn.BatchNorm1d: NORM,
     nn.BatchNorm2d: NORM,
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.SiLU: "silu",
-    nn.Hardswish: "hardswish",
-    nn.GELU: "gelu",
+    **{cls: name for name, cls in ACTIVATIONS.items()},
     nn.Identity: NOTHING,
     nn.Dropout: _DROPOUT,
     nn.Dropout1d: _DROPOUT,
