@@ -219,6 +219,21 @@ def test_autocast_keeps_a_small_D(groups):
         assert_close(*grads, rtol=0.01, atol=1e-6)
 
 
+def test_a_repeated_dense_call_follows_autocast_the_backend_and_new_parameters():
+    layer, x = DOConv2d(4, 4, 3), torch.randn(2, 4, 5, 5)
+    for dtype in (torch.bfloat16, torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert layer(x).dtype == dtype
+    for _ in range(2):
+        layer(x).sum().backward()
+    with fastdw.backend("cuda"), pytest.raises(fastdw.BackendError, match="on cpu"):
+        layer(x)
+    loss = layer(x).sum()
+    layer.D.data = layer.D.data[:2]
+    with pytest.raises(RuntimeError, match="D has shape"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("groups", [2, 4])
 def test_gradcheck_of_our_derivatives(groups, monkeypatch, fresh_plans):
     monkeypatch.setattr(reference.Convolution, "differentiable", False)

@@ -15,6 +15,7 @@ from fastdw.backends.composer import TorchComposer
 from fastdw.backends.plan import Gradients, laid_out, unaliased
 from fastdw.composition import Composition, describe_composition
 from fastdw.errors import ArgumentError
+from fastdw.memo import guard
 
 _OPS: Any = torch.ops.fastdw
 _calls: Any = dispatch.calls
@@ -31,42 +32,62 @@ class Form(NamedTuple):
 
 def compose(W: Tensor, D: Tensor, form: Form) -> Tensor:
     """The operator's forward. `form` holds no list."""
+    if call := eager_call(W, D, form):
+        return call(W, D)
+    if torch.onnx.is_in_onnx_export():
+        return _through_torch(W, D, form)
+    return _OPS.do_compose.default(W, D, *form)
+
+
+def eager_call(W: Tensor, D: Tensor, form: Form) -> "Call | None":
+    """None where a compiler, a tracer or a mode must see the operator."""
     if torch.compiler.is_compiling() or not ops.is_eager(W, (D,), None):
-        if torch.onnx.is_in_onnx_export():
-            return _through_torch(W, D, form)
-        return _OPS.do_compose.default(W, D, *form)
-    call = _call(W, D, form)
-    if ops.records(W, D) and not call.composer.differentiable:
-        return _apply(call, form, W, D)
-    return call.forward(W, D)
+        return None
+    return _call(W, D, form)
 
 
-class _Call:
-    """A validated composition, on the backend that was in force."""
+class Call:
+    """A validated composition, for tensors like these and on the backend that is in force."""
 
-    def __init__(self, composition: Composition) -> None:
+    def __init__(self, W: Tensor, D: Tensor, form: Form) -> None:
+        composition = describe_composition(W, D, *form)
+        self.form, self.backend = form, dispatch.forced_backend()
         self.composer, self._strides = dispatch.composer(composition), composition.strides
+        self._records = (W.requires_grad or D.requires_grad) and not self.composer.differentiable
+        self._is_direct = (
+            W.is_contiguous() and D.is_contiguous() and not self.composer.differentiable
+        )
+        # Whether a backward pass's tensors are like those of one that needed no copies.
+        self.is_routine: Callable[..., bool] = lambda *_: False
+
+    def __call__(self, W: Tensor, D: Tensor) -> Tensor:
+        if self._records and torch.is_grad_enabled():
+            return _apply(self, self.form, W, D)
+        return self.forward(W, D)
 
     def forward(self, W: Tensor, D: Tensor) -> Tensor:
+        if self._is_direct:
+            return self.composer.forward(W, D)
         return laid_out(self.composer.forward(W.contiguous(), D.contiguous()), self._strides)
 
     def backward(self, grad: Tensor, W: Tensor, D: Tensor, needs: Sequence[bool]) -> Gradients:
         _check_gradient(grad, self.composer.composition)
-        dense = laid_out(grad, self._strides), W.contiguous(), D.contiguous()
-        return tuple(map(dispatch.like_parameter, self.composer.backward(*dense, needs), (W, D)))
+        dense = laid_out(grad, self._strides)
+        if self._is_direct and dense is grad and not self.is_routine(grad, W, D):
+            self.is_routine = guard((grad, W, D))
+        grads = self.composer.backward(dense, W.contiguous(), D.contiguous(), needs)
+        return tuple(map(dispatch.like_parameter, grads, (W, D)))
 
 
-def _call(W: Tensor, D: Tensor, form: Form) -> _Call:
+def _call(W: Tensor, D: Tensor, form: Form) -> Call:
     key, tensors = (form, dispatch.forced_backend()), dispatch.signature(W, (D,), None)
-    return _calls.get(key, tensors) or _calls.put(
-        key, tensors, _Call(describe_composition(W, D, *form))
-    )
+    return _calls.get(key, tensors) or _calls.put(key, tensors, Call(W, D, form))
 
 
 class FastdwCompose(Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call | None, form: Form, W: Tensor, D: Tensor) -> Tensor:
-        ctx.form = form
+    def forward(ctx: Any, call: Call | None, form: Form, W: Tensor, D: Tensor) -> Tensor:
+        ctx.call, ctx.form = call, form
         ctx.save_for_backward(W, D)
         if call is not None:
             return call.forward(W, D)
@@ -76,7 +97,15 @@ class FastdwCompose(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (W, D), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or not all(map(is_plain, (grad, W, D))):
+        call, records = ctx.call, torch.is_grad_enabled()
+        if (
+            call
+            and not records
+            and call.backend == dispatch.forced_backend()
+            and call.is_routine(grad, W, D)
+        ):
+            return None, None, *call.composer.backward(grad, W, D, needs)
+        if records or not all(map(is_plain, (grad, W, D))):
             return None, None, *_OPS.do_compose_backward.default(grad, needs, W, D, *ctx.form)
         # Looked up again, because saved tensors can change under autograd's feet.
         return None, None, *_call(W, D, ctx.form).backward(grad, W, D, needs)
@@ -103,8 +132,8 @@ def _forward_fake(W: Tensor, D: Tensor, form: Form) -> Tensor:
 
 
 def _forward_autograd(W: Tensor, D: Tensor, form: Form) -> Tensor:
-    if ops.is_eager(W, (D,), None) and not torch.compiler.is_compiling():
-        return compose(W, D, form)
+    if call := eager_call(W, D, form):
+        return call(W, D)
     if torch.onnx.is_in_onnx_export() or ops.has_tangent(W, D):
         return _through_torch(W, D, form)
     if ops.records(W, D):

@@ -61,11 +61,16 @@ def convolve(
     return _run(call, input, weights, bias)
 
 
+def may_repeat(input: Any) -> bool:
+    """Whether tensor guards see everything that could make this call differ from an earlier one."""
+    return not _under_dynamo() and type(input) is Tensor and forward_ad._current_level < 0
+
+
 def repeat(
     input: Any, weights: Sequence[Any], bias: Any, key: Hashable, options: Options = PLAIN
 ) -> Tensor | None:
     """Runs a call that is like one that `convolve` has run, without checking it all again."""
-    if _under_dynamo() or type(input) is not Tensor or forward_ad._current_level >= 0:
+    if not may_repeat(input):
         return None
     try:
         tensors = dispatch.signature(input, weights, bias)
