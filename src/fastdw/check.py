@@ -19,8 +19,8 @@ from fastdw.bench.samples import (
 from fastdw.errors import BackendError
 from fastdw.problem import Factors, Options, Problem
 
-# The arguments of `make_problem`: shape, kernel, stride, padding, dilation, multiplier, pointwise
-# and options. Small enough for the CUDA emulator.
+# The arguments of `make_problem`: shape, kernel, stride, padding, dilation, multiplier, pointwise.
+# Small enough for the CUDA emulator.
 GEOMETRIES: dict[str, tuple[Any, ...]] = {
     "3x3": ((2, 32, 16, 24), 3, 1, 1),
     "3x3 stride 2": ((2, 24, 14, 14), 3, 2, 1),
@@ -41,12 +41,11 @@ GEOMETRIES: dict[str, tuple[Any, ...]] = {
     "separable, stride 2, ragged": ((2, 22, 13, 11), 5, 2, 2, 1, 1, 37),
     "separable, wide": ((1, 264, 6, 7), 3, 1, 1, 1, 1, 296),
     "separable, 1-D, multiplier": ((2, 6, 45), 3, 1, 1, 1, 2, 10),
-    "3x3 with activations": ((2, 32, 16, 24), 3, 1, 1, 1, 1, 0, Options("relu", activation="silu")),
-    "separable, every option": (
-        *((2, 32, 12, 14), 3, 1, 1, 1, 1, 24),
-        Options("gelu", True, "hardswish", True, "relu6"),
-    ),
-    "3x3 DO-Conv": ((2, 32, 16, 24), 3, 1, 1, 1, 1, 0, Options(D=Factors((3, 3), 12))),
+}
+# These geometries are also checked with each of these sets of options.
+OPTIONS = {
+    "3x3": [Options("relu", activation="silu"), Options(D=Factors((3, 3), 12))],
+    "separable, narrow": [Options("gelu", True, "hardswish", True, "relu6")],
 }
 
 
@@ -114,6 +113,10 @@ def _check_geometry(geometry: str, problems: dict[str, Problem]) -> list[bool]:
     for variant, problem in problems.items():
         try:
             ratios = errors(problem)
+            for options in OPTIONS.get(geometry, ()):
+                given = ", ".join(name for name, on in options._asdict().items() if on)
+                fused = errors(problem._replace(options=options))
+                ratios |= {f"{name} with {given}": ratio for name, ratio in fused.items()}
         except Exception as error:
             failures[variant] = f"{type(error).__name__}: {error}"
             continue
