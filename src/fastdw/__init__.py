@@ -2,7 +2,8 @@
 
 from importlib.metadata import version
 
-from fastdw import nn
+from fastdw import models, nn
+from fastdw.convert import accelerate, explain, fold, overparameterize
 from fastdw.dispatch import backend
 from fastdw.do import do_conv
 from fastdw.errors import ArgumentError, BackendError
@@ -13,6 +14,7 @@ __version__ = version("fastdw")
 __all__ = [
     "ArgumentError",
     "BackendError",
+    "accelerate",
     "backend",
     "batch_norm_act",
     "conv1d",
@@ -20,6 +22,10 @@ __all__ = [
     "conv_bn_act",
     "depthwise_conv",
     "do_conv",
+    "explain",
+    "fold",
+    "models",
     "nn",
+    "overparameterize",
     "separable_conv",
 ]
