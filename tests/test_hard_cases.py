@@ -228,7 +228,7 @@ def test_no_gpu_offset_overflows(name):
     wide = dict(general.convolution(problem, False).kernel.config)["Index"] == "i64"
     assert wide or elements < 2**31
     assert not wide or elements >= 2**30
-    for needs in (None, tiled.Needs(True, True)):
+    for needs in (None, tiled.Needs(True, True, True)):
         if launch := tiled.choose(problem, needs, H100):
             for view in (launch.params.source, launch.params.owned):
                 true = [step * problem.dtype.itemsize for step in problem.strides(view.shape)]
