@@ -21,7 +21,7 @@ FASTDW_INLINE void follow_previous_launch() {
 }
 
 FASTDW_INLINE Shared shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return __cvta_generic_to_shared(dynamic_shared);
 }
 
@@ -295,6 +295,65 @@ FASTDW_INLINE void multiply_half_matrices(float (&sum)[4], u32 a0, u32 a1, u32 b
   }
 #undef FASTDW_MMA
 }
+
+// Instructions that four warps, a warpgroup, execute together. They need sm_90a.
+
+// Lets them read what this thread has written to shared memory, after the next barrier.
+FASTDW_INLINE void show_to_warpgroups() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+#define FASTDW_FOUR(sum) "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+#define FASTDW_EIGHT(n) FASTDW_FOUR(sums[n][0]), FASTDW_FOUR(sums[n][1])
+#define FASTDW_SUMS                                                                    \
+  FASTDW_EIGHT(0), FASTDW_EIGHT(1), FASTDW_EIGHT(2), FASTDW_EIGHT(3), FASTDW_EIGHT(4), \
+      FASTDW_EIGHT(5), FASTDW_EIGHT(6), FASTDW_EIGHT(7)
+#define FASTDW_REGISTERS                                                                  \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
+  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
+#define FASTDW_PRODUCT(type, a, b)                                                           \
+  "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FASTDW_REGISTERS "}, " a \
+  ", " b ", p, 1, 1, 0, 0;"
+#define FASTDW_PRODUCTS(type)                                                                     \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, 0, 0; wgmma.fence.sync.aligned;" FASTDW_PRODUCT(   \
+                   type, "%64", "%65")                                                            \
+                   FASTDW_PRODUCT(type, "%66", "%67") "wgmma.commit_group.sync.aligned; }"        \
+               : FASTDW_SUMS                                                                      \
+               : "l"(describe(a)), "l"(describe(b)), "l"(describe(a + 32)), "l"(describe(b + 32)) \
+               : "memory")
+
+// Starts sums (64 x 128) += a (a panel of 64 rows) x b (a panel of 128 rows), transposed.
+// Warp w holds rows 16 w onwards, as sixteen sums of `multiply_matrices` side by side.
+template <typename T>
+FASTDW_INLINE void multiply_panels(float (&sums)[8][2][4], Shared a, Shared b) {
+  // The address, an unused offset, the distance between groups of eight rows, and the swizzle.
+  const auto describe = [](Shared panel) {
+    return (panel & 0x3ffff) >> 4 | 1ull << 16 | (8ull * kPanelRow >> 4) << 32 | 2ull << 62;
+  };
+  if constexpr (kSame<T, f16>) {
+    FASTDW_PRODUCTS("f16");
+  } else {
+    FASTDW_PRODUCTS("bf16");
+  }
+}
+
+// Waits for all but the newest kPending of those. Until then, sums and panels must be left alone.
+template <int kPending>
+FASTDW_INLINE void wait_for_panels(float (&sums)[8][2][4]) {
+  if constexpr (kPending) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  } else {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" : FASTDW_SUMS::"memory");
+  }
+}
+#undef FASTDW_PRODUCTS
+#undef FASTDW_PRODUCT
+#undef FASTDW_REGISTERS
+#undef FASTDW_SUMS
+#undef FASTDW_EIGHT
+#undef FASTDW_FOUR
 
 }  // namespace fastdw
 #endif

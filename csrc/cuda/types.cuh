@@ -19,6 +19,11 @@ using i64 = long long;
 // A byte address in shared memory. As a 32-bit integer it costs half the arithmetic of a pointer.
 using Shared = u32;
 
+// A panel is a matrix in shared memory whose rows have 64 bytes, for a warpgroup's products. It
+// starts on a multiple of 512 bytes, and its 16-byte pieces are permuted to spread the banks.
+inline constexpr int kPanelRow = 64;
+FASTDW_INLINE Shared swizzled(Shared address) { return address ^ (address >> 3 & 0x30); }
+
 struct f16 {
   u16 bits;
 };

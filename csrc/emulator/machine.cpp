@@ -60,6 +60,12 @@ struct Copy {
   int bytes, valid, batch;
 };
 
+struct Watched {
+  const void* address;
+  Bits<16> bits;
+  int product;
+};
+
 enum class State { kNew, kAtWarp, kAtBarrier, kDone };
 
 struct Thread {
@@ -68,9 +74,10 @@ struct Thread {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   State state;
   std::vector<Copy> copies;
+  std::vector<Watched> watched;
   // Two offers take turns, because a lane may make its next before others have read its last.
   char offers[2][kMaxOffer];
-  int turn, batches;
+  int turn, batches, products;
 };
 
 struct Machine {
@@ -140,7 +147,8 @@ void run_block() {
     Thread& thread = machine.threads[i];
     thread.state = State::kNew;
     thread.copies.clear();
-    thread.turn = thread.batches = 0;
+    thread.watched.clear();
+    thread.turn = thread.batches = thread.products = 0;
     ASAN_UNPOISON_MEMORY_REGION(thread.stack.get(), kStackBytes);
     getcontext(&thread.context);
     thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
@@ -214,6 +222,22 @@ void start_copy(Shared to, const void* from, int bytes, int valid) {
   if (valid) check_in_tensor(from, valid, false);
   std::memset(target, kPoison, bytes);
   self().copies.push_back({target, from, bytes, valid, self().batches});
+}
+
+Bits<16> watch(Shared address) {
+  const Bits<16> bits = load_bits<16>(address);
+  self().watched.push_back({locate(address, 16, false), bits, self().products});
+  return bits;
+}
+
+void end_product() { ++self().products; }
+
+void finish_products(int pending) {
+  std::erase_if(self().watched, [&](const Watched& piece) {
+    if (piece.product >= self().products - pending) return false;
+    if (std::memcmp(piece.address, &piece.bits, 16)) fail("a panel changed during its product");
+    return true;
+  });
 }
 
 void exchange(const void* mine, void* all, int bytes) {

@@ -24,6 +24,11 @@ void* locate(Shared address, int bytes, bool writing);
 void start_copy(Shared to, const void* from, int bytes, int valid);
 void land_batches(int pending);
 
+// Reads 16 bytes for a warpgroup's product. They must stay the same until it has been waited for.
+Bits<16> watch(Shared address);
+void end_product();
+void finish_products(int pending);
+
 // Offers `bytes` to the warp, waits for all 32 lanes, and returns their offers end to end.
 void exchange(const void* mine, void* all, int bytes);
 
@@ -170,6 +175,34 @@ void multiply_matrices(float (&sum)[4], Bits<16> a, u32 b0, u32 b1) {
 template <typename T>
 void multiply_half_matrices(float (&sum)[4], u32 a0, u32 a1, u32 b) {
   multiply_matrices<T>(sum, {{a0, a1, 0, 0}}, b, 0);
+}
+
+inline void show_to_warpgroups() {}
+
+template <typename T>
+void multiply_panels(float (&sums)[8][2][4], Shared a, Shared b) {
+  const auto read = [](Shared panel, int row, float (&values)[32]) {
+    for (int piece = 0; piece < 4; ++piece) {
+      const Bits<16> bits = emulator::watch(swizzled(panel + row * kPanelRow + piece * 16));
+      for (int i = 0; i < 8; ++i)
+        values[piece * 8 + i] = widen(T{u16(bits.word[i / 2] >> i % 2 * 16)});
+    }
+  };
+  const int lane = emulator::lane();
+  float left[2][32], right[32];
+  for (int half = 0; half < 2; ++half)
+    read(a, thread_index() / 32 % 4 * 16 + half * 8 + lane / 4, left[half]);
+  for (int n = 0; n < 32; ++n) {
+    read(b, n / 2 * 8 + lane % 4 * 2 + n % 2, right);
+    for (int i = 0; i < 64; ++i)
+      sums[n / 4][n / 2 % 2][i / 32 * 2 + n % 2] += left[i / 32][i % 32] * right[i % 32];
+  }
+  emulator::end_product();
+}
+
+template <int kPending>
+void wait_for_panels(float (&)[8][2][4]) {
+  emulator::finish_products(kPending);
 }
 
 }  // namespace fastdw

@@ -24,6 +24,10 @@ def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
         second = steps[0 if plain else -1]
         found = {f"cuda {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
         found |= {
+            f"wide {n}": partial(separable.plan, problem, runtime, second, n, True)
+            for n in ranks[::SHORTLIST_KERNELS]
+        }
+        found |= {
             f"cuda + {step.name}": partial(_unfused, problem, runtime, step) for step in steps
         }
     else:

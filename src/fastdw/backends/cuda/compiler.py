@@ -44,7 +44,8 @@ class Compiled(NamedTuple):
 
 
 def build(kernel: Kernel, arch: int) -> Compiled:
-    options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
+    target = "90a" if arch == 90 else arch  # With Hopper's own instructions.
+    options = [f"--gpu-architecture=sm_{target}", *_OPTIONS]
     if _call("nvrtcVersion") >= [12, 9]:
         options.append("--no-cache")  # A hit in NVRTC's own cache comes without the log.
     source = kernel.source()

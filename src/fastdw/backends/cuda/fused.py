@@ -60,7 +60,9 @@ class Block(NamedTuple):
 def options(problem: Problem, device: Device) -> Iterator[Option]:
     if problem.pointwise <= MAX_OUTPUTS and patches.is_tileable(problem):
         for block in _blocks(problem, device):
-            for tile, resident_weights in product(_tiles(problem, block), (True, False)):
+            threads, lanes = block.threads, block.lanes
+            shapes = arranged(problem, block.patch, lanes, threads // lanes, threads)
+            for tile, resident_weights in product(shapes, (True, False)):
                 if option := _option(problem, device, block, tile, resident_weights):
                     yield option
 
@@ -103,12 +105,12 @@ def _warps(threads: int, pixels: int, outputs: int) -> Warps:
     return min(splits, key=lambda warps: warps.cycles)
 
 
-def _tiles(problem: Problem, block: Block) -> Iterator[Tile]:
-    extent = tiles.extent_of(problem, block.patch)
+def arranged(problem: Problem, patch: Patch, lanes: int, groups: int, threads: int) -> list[Tile]:
+    extent = tiles.extent_of(problem, patch)
     # Channels first, a warp reads across planes and writes across channels: 8 x 4 suits both.
-    inner = block.lanes if problem.channels_last else math.gcd(block.lanes, 8)
-    for count in tiles.arrangements(extent, block.lanes, block.threads // block.lanes):
-        yield Tile(extent, count, inner, block.threads)
+    inner = lanes if problem.channels_last else math.gcd(lanes, 8)
+    counts = tiles.arrangements(extent, lanes, groups)
+    return [Tile(extent, count, inner, threads) for count in counts]
 
 
 def _option(
@@ -145,28 +147,12 @@ def _option(
     cycles += warp_count * warps.registers * (2 if problem.channels_last else 4) / SLOTS_PER_CYCLE
     parts, cost = tiles.schedule(device, resident, block.threads, 1, tile.tiles, cycles)
 
-    config: Config = {
-        **patch.config(problem),
-        "SourceLayout": input.layout,
-        "OwnedLayout": output.layout,
-        "kMiddleBias": problem.options.depthwise_bias,
-        "kMiddleActivation": CODES[problem.options.depthwise_activation],
-        "kResidual": problem.options.residual,
-        "kActivation": CODES[problem.options.activation],
-        "kDepth": depth,
-        "kWarpsDown": warps.down,
-        "kWarpsAcross": warps.across,
-        "kTilesDown": warps.tiles_down,
-        "kTilesAcross": warps.tiles_across,
-        "kWeightCopyBytes": math.gcd(problem.depthwise_channels * size, LINE),
-        "kStoreCount": math.gcd(problem.pointwise, 4),
-    }
     kernel = Kernel(
         "separable.cuh",
         "separable_forward",
         SeparableParams,
         7,
-        tuple(config.items()),
+        tuple(config(problem, patch, block.lanes, warps, input, output).items()),
         block.registers,
     )
     params = SeparableParams(
@@ -184,3 +170,26 @@ def _option(
         filter_bytes,
     )
     return cost, Launch(kernel, parts, block.threads, shared_bytes, params)
+
+
+def config(
+    problem: Problem, patch: Patch, lanes: int, warps: Warps, input: Operand, output: Operand
+) -> Config:
+    """What csrc/cuda/pointwise.cuh needs."""
+    size, depth = problem.dtype.itemsize, lanes * patch.filters
+    return {
+        **patch.config(problem),
+        "SourceLayout": input.layout,
+        "OwnedLayout": output.layout,
+        "kMiddleBias": problem.options.depthwise_bias,
+        "kMiddleActivation": CODES[problem.options.depthwise_activation],
+        "kResidual": problem.options.residual,
+        "kActivation": CODES[problem.options.activation],
+        "kDepth": depth,
+        "kWarpsDown": warps.down,
+        "kWarpsAcross": warps.across,
+        "kTilesDown": warps.tiles_down,
+        "kTilesAcross": warps.tiles_across,
+        "kWeightCopyBytes": math.gcd(problem.depthwise_channels * size, LINE),
+        "kStoreCount": math.gcd(problem.pointwise, 4),
+    }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastdw.backends.cuda import patches, tiles
 from fastdw.backends.cuda.device import REGISTER_CAPS, WARP, Device, ceil_div, round_up
-from fastdw.backends.cuda.fused import MATRIX, MAX_OUTPUTS
+from fastdw.backends.cuda.fused import MATRIX, MAX_OUTPUTS, arranged
 from fastdw.backends.cuda.patches import TILE_SLOTS, Patch
 from fastdw.backends.cuda.source import Config, Kernel, Launch
 from fastdw.backends.cuda.structs import SeparableBackwardParams
@@ -82,12 +82,8 @@ def _patch_options(
     problem: Problem, needs_input: bool, device: Device, threads: int, depth: int, patch: Patch
 ) -> list[Option]:
     lanes = depth // patch.vec
-    extent = tiles.extent_of(problem, patch)
-    inner = lanes if problem.channels_last else math.gcd(lanes, 8)
-    found = (
-        _option(problem, needs_input, device, patch, Tile(extent, count, inner, threads))
-        for count in tiles.arrangements(extent, lanes, threads // lanes)
-    )
+    shapes = arranged(problem, patch, lanes, threads // lanes, threads)
+    found = (_option(problem, needs_input, device, patch, tile) for tile in shapes)
     return [option for option in found if option]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdw.backends.composed import composed
-from fastdw.backends.cuda import depthwise, fused, fused_backward, tiles, transpose
+from fastdw.backends.cuda import depthwise, fused, fused_backward, fused_wide, tiles, transpose
 from fastdw.backends.cuda.depthwise import Finish
 from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, unspilled
 from fastdw.backends.cuda.source import Launch
@@ -17,8 +17,10 @@ from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
 
 
-def plan(problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0) -> Plan:
-    inner = partial(Separable, runtime=runtime, pointwise=pointwise, rank=rank)
+def plan(
+    problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0, wide: bool = False
+) -> Plan:
+    inner = partial(Separable, runtime=runtime, pointwise=pointwise, rank=rank, wide=wide)
     outer = ("input_activation", "residual", "activation")
     return composed(problem, inner, outer, ("input_activation",))
 
@@ -26,14 +28,17 @@ def plan(problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0) -> 
 class Separable(Unfused):
     """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist."""
 
-    def __init__(self, problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0) -> None:
+    def __init__(
+        self, problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0, wide: bool = False
+    ) -> None:
         super().__init__(problem, depthwise.plan(problem.depthwise, runtime), pointwise)
         self._runtime, self._rank = runtime, rank
-        self._fits = any(fused.options(problem, runtime.device))
+        self._options = partial((fused_wide if wide else fused).options, problem)
+        self._fits = any(self._options(runtime.device))
         self._fused: Runner | None = None
         self._backwards: dict[bool, _Backward | None] = {}
         if self._fuses():
-            self.name = "cuda:fused"
+            self.name = "cuda:wide" if wide else "cuda:fused"
 
     def prepare(self) -> None:
         if not all((self._forward(), self._backward(True))):
@@ -73,7 +78,7 @@ class Separable(Unfused):
         if not self._fuses():
             return None
         if self._fused is None:
-            launch = self._choose(partial(fused.options, self.problem))
+            launch = self._choose(self._options)
             self._fused = launch and self._runtime.load(launch)
             self._fits = launch is not None
         return self._fused

@@ -80,6 +80,21 @@ class SeparableParams(NamedTuple):
     filter_bytes: int
 
 
+class WideParams(NamedTuple):
+    tiling: Tiling
+    input: View
+    output: View
+    tile_width: Divisor
+    tile_height: Divisor
+    zero_bytes: int
+    stage_bytes: int
+    filter_offset: int
+    middle_offset: int
+    panel_bytes: int
+    panels: int
+    ring_offset: int
+
+
 class SeparableBackwardParams(NamedTuple):
     tiling: Tiling
     input: View
