@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import fastdw
 from fastdw import dispatch, oracle
-from fastdw.backends.cuda import general, tiled
+from fastdw.backends.cuda import general, tiled, tiles
 from fastdw.backends.cuda.device import H100
 from fastdw.bench.samples import (
     Sample,
@@ -229,7 +229,7 @@ def test_no_gpu_offset_overflows(name):
     assert wide or elements < 2**31
     assert not wide or elements >= 2**30
     for needs in (None, tiled.Needs(True, True, True)):
-        if launch := tiled.choose(problem, needs, H100):
+        if launch := tiles.ranked(tiled.options(problem, needs, H100)):
             for view in (launch.params.source, launch.params.owned):
                 true = [step * problem.dtype.itemsize for step in problem.strides(view.shape)]
                 assert all(
