@@ -99,26 +99,28 @@ std::vector<Totals> Norm::run(NormPass pass, Stretch whole,
       if (moments) return to.add_moments(count, s.sums[kPivot * s.step + column], plain, weighted);
       to += {plain, weighted};
     };
-    for (Index part = share.begin; part < share.end; ++part) {
+    // A pass that adds goes backwards: it starts on what its producer left in the cache, and ends
+    // where the next pass starts.
+    for (Index turn = 0; turn < length(share); ++turn) {
+      const Index part = adds ? share.end - 1 - turn : share.begin + turn;
       const Range range = parts_[part];
-      Index inside = range.begin % row_, channel = range.begin / row_ % channels;
       for (Index at = range.begin; at < range.end; at += s.rows * s.length) {
         const Index left = std::min(range.end - at, stretch_);
-        s.length = std::min(left, row_ - inside);
-        s.rows = by_planes_ ? 1 : left / s.length;
+        const Index channel = by_planes_ ? at / row_ % channels : 0;
+        s.length = std::min(left, row_ - at % row_);
+        s.rows = s.length < row_ ? 1 : left / row_;
+        if (by_planes_) s.rows = std::min(s.rows, channels - channel);
         s.input = moved(whole.input, at * size);
         s.residual = moved(whole.residual, at * size);
         s.grad = moved(whole.grad, at * size);
         s.result = moved(whole.result, at * size);
-        if (by_planes_ && !moments) s.coefficients = whole.coefficients + channel;
+        if (!moments) s.coefficients = whole.coefficients + channel;
         kernel(s);
+        if (!adds) continue;
+        Totals* own = &totals[part * channels + channel];
         if (by_planes_) {
-          if (adds) add(totals[part * channels + channel], 0, s.length);
-          if ((inside += s.length) < row_) continue;
-          inside = 0;
-          channel = channel + 1 < channels ? channel + 1 : 0;
-        } else if (adds) {
-          Totals* own = &totals[part * channels];
+          for (Index row = 0; row < s.rows; ++row) add(own[row], row, s.length);
+        } else {
           for_columns(s.length, [&](Index column, Index c) { add(own[c], column, s.rows); });
         }
       }

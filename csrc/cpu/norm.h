@@ -1,6 +1,6 @@
 // BatchNorm + residual + activation. Every pass streams through memory in order.
 //
-// NCHW planes of 16 elements or more are taken one at a time. Any other tensor is a matrix whose
+// NCHW planes of 16 elements or more are taken a few at a time. Any other tensor is a matrix whose
 // rows are a few pixels or images, with coefficients and sums for each column. Sums are fp32 over
 // short stretches only, and their order depends on the problem alone.
 #pragma once

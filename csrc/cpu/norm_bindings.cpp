@@ -45,7 +45,13 @@ void bind_cpu_norm(py::module_& module) {
       .def(py::init([](const std::string& instruction_set, int dtype, Index channels, Index count,
                        double momentum, double eps) {
         return Statistics(instruction_set, Dtype(dtype), channels, count, momentum, eps);
-      }));
+      }))
+      .def("fold", [](const Statistics& self, int given, int wanted, const py::args& arguments) {
+        const Addresses<8> a(arguments);
+        const py::gil_scoped_release release;
+        self.fold(a[0], a[1], Dtype(given), {a[4], a[5], a[2], a[3], nullptr}, a[6], a[7],
+                  Dtype(wanted));
+      });
   py::class_<Norm>(module, "CpuNorm")
       .def(py::init(
           [](const Statistics& statistics, int dtype, Index plane, bool training, int activation) {

@@ -12,9 +12,9 @@ enum Coefficient { kCentre, kFactor, kShift, kOffset, kSlope, kCoefficients };
 // What a pass adds up: x - pivot and its square, or g and g * (x - centre).
 enum Sum { kPlain, kWeighted, kPivot, kSums };
 
-// `rows` runs of `length` elements, one after the other. In a *plane* all have one channel, and so
-// one of each coefficient and sum. Otherwise each column has its own, and they are padded by a
-// vector. Either way, `step` floats lie between one kind and the next.
+// `rows` runs of `length` elements, one after the other. By *planes*, each row has its own
+// coefficients and sums. Otherwise each column has, and they are padded by a vector. Either way,
+// `step` floats lie between one kind and the next.
 struct Stretch {
   const void *input, *residual, *grad;  // The residual may be null.
   void* result;
@@ -50,7 +50,7 @@ struct BranchRow {
 };
 
 struct NormKernels {
-  void (*passes[kNormPasses][3][2])(const Stretch&);  // By Dtype, then columns or a plane.
+  void (*passes[kNormPasses][3][2])(const Stretch&);  // By Dtype, then by columns or planes.
   void (*branch_moments)(const BranchRow&);
   // A branch's output y has the gradient -offset - slope * (y - centre).
   void (*branch_gradients)(const BranchRow&);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/isa.h"
+#include "cpu/range.h"
 
 namespace fastdw::cpu {
 
@@ -44,7 +45,7 @@ std::vector<float> Statistics::read(const void* tensor, Index size, float otherw
 }
 
 std::vector<float> Statistics::read(const void* tensor, Index size, Dtype dtype) const {
-  std::vector<float> values(size + kernels.lanes);
+  std::vector<float> values(round_up(size, kernels.lanes));
   kernels.stage[static_cast<int>(dtype)](
       {const_cast<void*>(tensor), size, 1, values.data(), 0, kernels.lanes, 1, size});
   values.resize(size);
@@ -54,7 +55,7 @@ std::vector<float> Statistics::read(const void* tensor, Index size, Dtype dtype)
 void Statistics::write(void* tensor, std::vector<float> values, Dtype dtype) const {
   if (!tensor) return;
   const Index size = values.size();
-  values.resize(size + kernels.lanes);
+  values.resize(round_up(size, kernels.lanes));
   kernels.unstage[static_cast<int>(dtype)](
       {tensor, size, 1, values.data(), 0, kernels.lanes, 1, size});
 }
@@ -83,6 +84,25 @@ void Statistics::finish(const Totals* totals, const NormTensors& tensors, float*
   if (!totals) return;
   write(tensors.mean, std::move(means), parameters);
   write(tensors.variance, std::move(variances), parameters);
+}
+
+void Statistics::fold(const void* weight, const void* bias, Dtype given, const NormTensors& tensors,
+                      void* folded_weight, void* folded_bias, Dtype wanted) const {
+  std::vector<float> table(kTableRows * channels), weights = read(weight, channels * count, given);
+  std::vector<float> biases = bias ? read(bias, channels, given) : std::vector<float>(channels);
+  finish(nullptr, tensors, table.data());
+  for (Index c = 0; c < channels; ++c) {
+    const float scale = table[kScaleRow * channels + c];
+    float *tap = &weights[c * count], *end = tap + count;
+    for (; tap + 4 <= end; tap += 4) {  // A length that the compiler turns into one instruction.
+      for (int i = 0; i < 4; ++i) tap[i] *= scale;
+    }
+    for (; tap < end; ++tap) *tap *= scale;
+    biases[c] =
+        (biases[c] - table[kMeanRow * channels + c]) * scale + table[kBiasRow * channels + c];
+  }
+  write(folded_weight, std::move(weights), wanted);
+  write(folded_bias, std::move(biases), wanted);
 }
 
 float Statistics::pull(const float* table, Index channel, Totals totals, float* own,

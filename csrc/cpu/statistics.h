@@ -58,6 +58,11 @@ struct Statistics {
   // it takes those statistics as they are.
   void finish(const Totals* totals, const NormTensors& tensors, float* table) const;
 
+  // Folds the running statistics into a convolution that has `count` weights for each channel.
+  // Its bias may be null.
+  void fold(const void* weight, const void* bias, Dtype given, const NormTensors& tensors,
+            void* folded_weight, void* folded_bias, Dtype wanted) const;
+
   // Given the totals of g and g * (x - mean), fills in the coefficients that the backward adds,
   // which are `step` apart, and returns the weight's gradient.
   float pull(const float* table, Index channel, Totals totals, float* own, Index step) const;

@@ -156,8 +156,6 @@ struct BranchThread {
           float& value = values[Taps<C>::branch(t)];
           value = multiply_add(weights[t], window[y][x], value);
         });
-        // Or the compiler would move each sum into a branch of its own.
-        for_each<kBranches>([&](int b) { values[b] = opaque(values[b]); });
         const bool there =
             within(patch.down * Rows::kPatch + Rows::kFirst + kRow, p.out_height) &
             within(patch.across * Columns::kPatch + Columns::kFirst + column, p.out_width);

@@ -1,5 +1,5 @@
 // The passes of BatchNorm + residual + activation, straight from memory in any dtype.
-// Each is bound by memory, so the activation is a branch and not a further specialisation.
+// The clamps share one loop, and in the other the activation is a branch.
 #pragma once
 
 #include "cpu/kernels/activation.h"
@@ -17,101 +17,129 @@ FASTDW_INLINE Vector apply_activation(Activation activation, Vector z, Vector gr
 }
 
 FASTDW_INLINE float lane_sum(Vector values) {
-  float lanes[kLanes];
-  store(lanes, values);
+  using Quarter = float __attribute__((vector_size(16)));
+  Quarter parts[kLanes / 4];
+  __builtin_memcpy(parts, &values, sizeof values);
   FASTDW_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
+  for (int half = kLanes / 8; half > 0; half /= 2) {
     FASTDW_UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
   }
-  return lanes[0];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
 // Requires: a length of at least kLanes. The last vector of a row overlaps the one before it, and
-// only its lanes in `fresh` count towards sums. If the lengths divide, those are all.
-template <NormPass kPass, class T, bool kPlane>
-__attribute__((noinline)) void whole_vectors(const Stretch& arguments, const Words& fresh) {
-  constexpr bool kAdds = kPass == NormPass::kMoments || kPass == NormPass::kSums;
+// only its lanes in `fresh` count towards sums. With kClamps, the activation is a ReLU of some kind
+// or none, and there is no residual.
+template <NormPass kPass, class T, bool kPlanes, bool kClamps>
+__attribute__((noinline)) void whole_vectors(const Stretch& arguments, const Words& last_lanes) {
+  constexpr bool kMoments = kPass == NormPass::kMoments,
+                 kAdds = kMoments || kPass == NormPass::kSums;
+  constexpr Index kAhead = 1024 / sizeof(T);  // A hardware prefetcher stops at each page.
   const Stretch s = arguments;
+  const Words fresh = last_lanes;
   const T *input = static_cast<const T*>(s.input), *grads = static_cast<const T*>(s.grad);
-  const T* residual = static_cast<const T*>(s.residual);
+  const T* residual = kClamps ? nullptr : static_cast<const T*>(s.residual);
   T* result = static_cast<T*>(s.result);
   const Index last = s.length - kLanes;
+  // No comparison with a NaN holds, so that stands for no bound.
+  const Vector low = broadcast(s.activation == Activation::kIdentity ? __builtin_nanf("") : 0.0f);
+  const Vector high = broadcast(s.activation == Activation::kRelu6 ? 6.0f : __builtin_nanf(""));
 
-  Vector shared[kCoefficients] = {}, totals[2] = {};
-  if constexpr (kPass == NormPass::kMoments) {
-    // A pivot is the mean of a few values, so that one outlier moves it less.
-    if (kPlane) shared[kCentre] = broadcast(lane_sum(load(input + last / 2)) * (1.0f / kLanes));
-    const Index apart = (s.rows - 1) / 3 * s.length;
-    for (Index next = 0; !kPlane && next < s.length; next += kLanes) {
-      const Index at = next < last ? next : last;
-      const auto pair = [&](const T* first) { return load(first) + load(first + apart); };
-      store(s.sums + kPivot * s.step + at, (pair(input + at) + pair(input + at + 2 * apart)) / 4);
-    }
-  } else if constexpr (kPlane) {
-    FASTDW_UNROLL
-    for (int i = 0; i < kCoefficients; ++i) shared[i] = broadcast(s.coefficients[i * s.step]);
-  }
-  for (Index at = 0; kAdds && !kPlane && at < s.length; at += kLanes) {
+  // A pivot is the mean of a few values, so that one outlier moves it less.
+  for (Index next = 0; kAdds && !kPlanes && next < s.length; next += kLanes) {
+    const Index at = next < last ? next : last, apart = (s.rows - 1) / 3 * s.length;
+    const auto pair = [&](const T* first) { return load(first) + load(first + apart); };
     store(s.sums + kPlain * s.step + at, Vector{});
     store(s.sums + kWeighted * s.step + at, Vector{});
+    if constexpr (kMoments) {
+      store(s.sums + kPivot * s.step + at, (pair(input + at) + pair(input + at + 2 * apart)) / 4);
+    }
   }
 
-  const float* own = kPass == NormPass::kMoments ? s.sums + kPivot * s.step : s.coefficients;
-  const auto step = [&](Index row, Index at, Words keep) __attribute__((always_inline)) {
-    const auto coefficient = [&](int i) {
-      return kPlane ? shared[i] : load(own + i * s.step + at);
+  const float* own = kMoments ? s.sums + kPivot * s.step : s.coefficients;
+  for (Index row = 0; row < s.rows; ++row) {
+    Vector shared[kCoefficients] = {}, totals[2] = {};
+    if constexpr (kPlanes && kMoments) {
+      shared[kCentre] = broadcast(lane_sum(load(input + last / 2)) * (1.0f / kLanes));
+    } else if constexpr (kPlanes) {
+      FASTDW_UNROLL
+      for (int i = 0; i < kCoefficients; ++i) shared[i] = broadcast(own[i * s.step + row]);
+    }
+    const auto step = [&](Index at, Words keep) __attribute__((always_inline)) {
+      const auto coefficient = [&](int i) {
+        return kPlanes ? shared[i] : load(own + i * s.step + at);
+      };
+      __builtin_prefetch(input + at + kAhead);
+      Vector gap = load(input + at) - coefficient(kCentre), grad = gap;
+      if constexpr (!kMoments) {
+        const Vector factor = coefficient(kFactor);
+        Vector z = multiply_add(gap, factor, coefficient(kShift));
+        if (residual) z += load(residual + at);
+        if constexpr (kPass == NormPass::kForward) {
+          if constexpr (kClamps) z = low > z ? low : z;
+          if constexpr (kClamps) z = high < z ? high : z;
+          store(result + at, kClamps ? z : apply_activation<false>(s.activation, z, z));
+        } else {
+          __builtin_prefetch(grads + at + kAhead);
+          grad = load(grads + at);
+          grad = kClamps ? (Vector)((Words)grad & ~(Words)((z <= low) | (z >= high)))
+                         : apply_activation<true>(s.activation, z, grad);
+        }
+        if (kPass == NormPass::kSums && residual) store(result + at, grad);
+        if constexpr (kPass == NormPass::kFrozenBackward) store(result + at, grad * factor);
+        if constexpr (kPass == NormPass::kBackward) {
+          const Vector pull = multiply_add(gap, coefficient(kSlope), coefficient(kOffset));
+          store(result + at, multiply_add(grad, factor, -pull));
+        }
+      }
+      if constexpr (kAdds) {
+        grad = (Vector)((Words)grad & keep);
+        gap = (Vector)((Words)gap & keep);
+        if constexpr (kPlanes) {
+          totals[0] += grad;
+          totals[1] += grad * gap;  // An addition waits less for the last than a multiply-add.
+        } else {
+          float *plain = s.sums + kPlain * s.step + at,
+                *weighted = s.sums + kWeighted * s.step + at;
+          store(plain, load(plain) + grad);
+          store(weighted, multiply_add(grad, gap, load(weighted)));
+        }
+      }
     };
-    Vector gap = load(input + row + at) - coefficient(kCentre), grad = gap;
-    if constexpr (kPass != NormPass::kMoments) {
-      const Vector factor = coefficient(kFactor);
-      Vector z = multiply_add(gap, factor, coefficient(kShift));
-      if (residual) z += load(residual + row + at);
-      if constexpr (kPass == NormPass::kForward) {
-        store(result + row + at, apply_activation<false>(s.activation, z, z));
-      } else {
-        grad = apply_activation<true>(s.activation, z, load(grads + row + at));
-      }
-      if (kPass == NormPass::kSums && residual) store(result + row + at, grad);
-      if constexpr (kPass == NormPass::kFrozenBackward) store(result + row + at, grad * factor);
-      if constexpr (kPass == NormPass::kBackward) {
-        const Vector pull = multiply_add(gap, coefficient(kSlope), coefficient(kOffset));
-        store(result + row + at, multiply_add(grad, factor, -pull));
-      }
+    for (Index at = 0; at < last; at += kLanes) step(at, ~Words{});
+    step(last, fresh);
+    if constexpr (kAdds && kPlanes) {
+      s.sums[kPlain * s.step + row] = lane_sum(totals[0]);
+      s.sums[kWeighted * s.step + row] = lane_sum(totals[1]);
+      s.sums[kPivot * s.step + row] = shared[kCentre][0];
     }
-    if constexpr (kAdds) {
-      grad = (Vector)((Words)grad & keep);
-      gap = (Vector)((Words)gap & keep);
-      if constexpr (kPlane) {
-        totals[0] += grad;
-        totals[1] += grad * gap;  // An addition waits less for the last than a multiply-add.
-      } else {
-        float *plain = s.sums + kPlain * s.step + at, *weighted = s.sums + kWeighted * s.step + at;
-        store(plain, load(plain) + grad);
-        store(weighted, multiply_add(grad, gap, load(weighted)));
-      }
-    }
-  };
-  for (Index row = 0; row < s.rows * s.length; row += s.length) {
-    for (Index at = 0; at < last; at += kLanes) step(row, at, ~Words{});
-    step(row, last, fresh);
-  }
-  if constexpr (kAdds && kPlane) {
-    s.sums[kPlain * s.step] = lane_sum(totals[0]);
-    s.sums[kWeighted * s.step] = lane_sum(totals[1]);
-    s.sums[kPivot * s.step] = shared[kCentre][0];
+    input += s.length;
+    if (grads) grads += s.length;
+    if (residual) residual += s.length;
+    if (result) result += s.length;
   }
 }
 
+template <NormPass kPass, class T, bool kPlanes>
+FASTDW_INLINE void any_activation(const Stretch& s, Words fresh) {
+  if constexpr (kPass != NormPass::kMoments) {
+    if (s.residual || s.activation > Activation::kRelu6) {
+      return whole_vectors<kPass, T, kPlanes, false>(s, fresh);
+    }
+  }
+  whole_vectors<kPass, T, kPlanes, true>(s, fresh);
+}
+
 // Requires: one row, if it is shorter than a vector. That goes through a padded copy.
-template <NormPass kPass, class T, bool kPlane>
+template <NormPass kPass, class T, bool kPlanes>
 void stretch(const Stretch& s) {
   Words lanes;
   FASTDW_UNROLL
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
   if (s.length >= kLanes) {
     const std::uint32_t overlap = -s.length & (kLanes - 1);
-    return whole_vectors<kPass, T, kPlane>(s, (Words)(lanes >= overlap));
+    return any_activation<kPass, T, kPlanes>(s, (Words)(lanes >= overlap));
   }
   T copies[4][kLanes];
   const auto padded = [&](int i, const void* data) {
@@ -126,7 +154,7 @@ void stretch(const Stretch& s) {
   wide.grad = padded(2, s.grad);
   wide.result = copies[3];
   wide.length = kLanes;
-  whole_vectors<kPass, T, kPlane>(wide, (Words)(lanes < std::uint32_t(s.length)));
+  any_activation<kPass, T, kPlanes>(wide, (Words)(lanes < std::uint32_t(s.length)));
   if (s.result) __builtin_memcpy(s.result, copies[3], s.length * sizeof(T));
 }
 

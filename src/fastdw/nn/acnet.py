@@ -261,16 +261,19 @@ class ACBlock(nn.Module):
         found = batch_filter(input, (*weights, *affine), running, window, first[4], eps)
         return found and conv2d(*found, self.stride, padding, self.dilation, self.out_channels)
 
-    def _branches(self, input: Tensor, convs: Sequence[Any], norms: Sequence[Any]) -> Tensor:
-        """Three convolutions. Each normalisation adds the sum so far as its residual."""
+    def _sources(self, input: Tensor) -> tuple[Tensor, ...]:
+        """Each branch's input. A thin axis with less padding than half the filter is cropped."""
         down, across = -self._thin_padding(0), -self._thin_padding(1)
-        sources = (
+        return (
             input,
             input[..., across:-across] if across > 0 else input,
             input[..., down:-down, :] if down > 0 else input,
         )
+
+    def _branches(self, input: Tensor, convs: Sequence[Any], norms: Sequence[Any]) -> Tensor:
+        """Three convolutions. Each normalisation adds the sum so far as its residual."""
         total: Any = None
-        for index, (conv, source) in enumerate(zip(convs, sources, strict=True)):
+        for index, (conv, source) in enumerate(zip(convs, self._sources(input), strict=True)):
             if _is_bare(conv, nn.Conv2d) and conv.padding_mode == "zeros":
                 geometry = conv.stride, conv.padding, conv.dilation, conv.groups
                 value = conv2d(source, conv.weight, None, *geometry)

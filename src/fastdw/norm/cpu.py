@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastdw.activations import CODES
 from fastdw.backends import cpu
+from fastdw.backends.cuda.runtime import Runner
 from fastdw.backends.plan import Gradients, addresses
 from fastdw.norm.plan import NormPlan, require_support
 from fastdw.norm.problem import Norm, Operands
@@ -25,6 +26,11 @@ def statistics(norm: Norm) -> Any:
         *(cpu.instruction_set(), dtype_code(norm.parameter_dtype), norm.channels, norm.population),
         *(-1 if momentum is None else momentum, eps),
     )
+
+
+def load_fold(norm: Norm, weight_dtype: torch.dtype) -> Runner:
+    fold, codes = statistics(norm).fold, (dtype_code(weight_dtype), dtype_code(norm.dtype))
+    return lambda reads, writes: fold(*codes, *addresses(*reads, *writes))
 
 
 class CpuNorm(NormPlan):

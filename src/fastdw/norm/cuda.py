@@ -37,6 +37,11 @@ def load_updating(runtime: Runtime, launch: Launch, running: int) -> Updater:
     return update
 
 
+def load_fold(norm: Norm, weight_dtype: torch.dtype) -> Runner:
+    require_support(norm, cuda.device_type())
+    return cuda.runtime_for(norm.device).load(launches.fold(norm, weight_dtype))
+
+
 class CudaNorm(NormPlan):
     """Each launch is planned and compiled at its first use."""
 

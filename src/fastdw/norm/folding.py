@@ -1,20 +1,21 @@
 """Folds frozen statistics into a convolution's weight and bias, anew at every call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdw import dispatch
-from fastdw.backends import cuda
-from fastdw.norm import launches, reference
+from fastdw.norm import cpu, cuda, reference
 from fastdw.norm.call import lookup_key
 from fastdw.norm.ops import is_eager
-from fastdw.norm.plan import choose, require_support
+from fastdw.norm.plan import choose
 from fastdw.norm.problem import Norm, Settings
 
 Folded = tuple[Tensor, Tensor]
+_LOADERS = {"cuda": cuda.load_fold, "cpu": cpu.load_fold}
 _calls: Any = dispatch.calls
 
 
@@ -44,7 +45,7 @@ def through_torch(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Fol
 
 
 def _plan(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Callable[..., Folded]:
-    """On a GPU, one launch in place of torch's seven. Tensors that it does not take go to torch."""
+    """One launch in place of torch's seven. Tensors that it does not take go to torch."""
     weight, bias, mean, *_ = tensors
     given = [tensor for tensor in tensors if tensor is not None]
     if not (
@@ -57,22 +58,19 @@ def _plan(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Callable[..
         and 0 < weight.numel() < 2**31
     ):
         return through_torch
+    # The weight as one image, whose channels are its filters.
+    shape, settings = (1, len(weight), weight[0].numel()), Settings(False, 0.0, eps, None)
+    norm = Norm(weight.device, dtype, mean.dtype, shape, torch.contiguous_format, False, settings)
+    planners = {name: partial(load, norm, weight.dtype) for name, load in _LOADERS.items()}
+    if (run := choose(weight.device, planners)) is None:
+        return through_torch
 
-    def on_cuda() -> Callable[..., Folded]:
-        settings = Settings(False, 0.0, eps, None)
-        shape = (1, len(weight), weight[0].numel())
-        norm = Norm(
-            weight.device, dtype, mean.dtype, shape, torch.contiguous_format, False, settings
+    def fold(tensors: tuple[Any, ...], eps: float, dtype: torch.dtype) -> Folded:
+        results = (
+            torch.empty_like(tensors[0], dtype=dtype),
+            torch.empty_like(tensors[2], dtype=dtype),
         )
-        require_support(norm, cuda.device_type())
-        run = cuda.runtime_for(weight.device).load(launches.fold(norm, weight.dtype))
+        run(tensors, results)
+        return results
 
-        def fold(tensors: tuple[Any, ...], eps: float, dtype: torch.dtype) -> Folded:
-            weight, mean = tensors[0], tensors[2]
-            results = torch.empty_like(weight, dtype=dtype), torch.empty_like(mean, dtype=dtype)
-            run(tensors, results)
-            return results
-
-        return fold
-
-    return choose(weight.device, {"cuda": on_cuda}) or through_torch
+    return fold

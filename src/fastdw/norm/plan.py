@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fastdw import dispatch
 from fastdw.backends.plan import Gradients, require_kernel_support
-from fastdw.errors import BackendError, BackendMissingError
+from fastdw.errors import BackendError
 from fastdw.norm.problem import TABLE_ROWS, Norm, Operands
 
 Chosen = TypeVar("Chosen")
@@ -55,20 +56,13 @@ class NormPlan(ABC):
 
 def choose(device: torch.device, planners: Mapping[str, Callable[[], Chosen]]) -> Chosen | None:
     """The plan of the forced backend, or else of the device's own. None stands for torch."""
-    forced = dispatch.forced_backend()
-    if forced is not None:
-        dispatch._check_name(forced, "FASTDW_BACKEND")
-    name = forced if forced in (*planners, "torch") else device.type
-    try:
-        return planners[name]() if name in planners else None
-    except BackendError as error:
-        if name == forced:
-            raise type(error)(f"the {forced} backend cannot run this call: {error}") from error
-        if isinstance(error, BackendMissingError):
-            dispatch._warn_once(
-                f"fastdw is using torch's BatchNorm in place of its {name} kernels: {error}"
-            )
-        return None
+
+    def ask(module: ModuleType, forced: bool) -> Chosen | None:
+        name = next(name for name, known in dispatch.BACKENDS.items() if known is module)
+        planner = None if name == "torch" else planners.get(name) or planners.get(device.type)
+        return planner() if planner else None
+
+    return dispatch._choose(device, dispatch.forced_backend(), ask)
 
 
 def require_support(norm: Norm, device_type: str) -> None:

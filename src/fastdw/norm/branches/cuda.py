@@ -21,6 +21,7 @@ from fastdw.problem import Axis, Problem
 
 THREADS = 128
 PATCHES = ((4, 4), (2, 4), (2, 2), (1, 2), (1, 1))  # Of outputs, best first.
+LONGEST_PATCH = 4000  # Window x taps. Longer unrolled patches spill.
 
 
 class BranchParams(NamedTuple):
@@ -112,8 +113,10 @@ def choose(
         # The rows that one row of outputs reads, and the next, whose loads are in flight.
         window = (height.span + height.stride) * _window(width, columns, backward)
         whole = _window(height, rows, backward) * _window(width, columns, backward)
-        registers = device.register_cap((1 + backward) * taps + owned + window + 56)
-        if registers and whole <= 256:
+        registers = device.register_cap(
+            (1 + backward) * taps + owned + window + 48 + 8 * width.stride**2
+        )
+        if registers and whole * taps <= LONGEST_PATCH and owned <= 32:
             return _launch(problem, norm, (rows, columns), backward, needs_input, registers, device)
     return None
 
