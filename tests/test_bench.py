@@ -17,6 +17,7 @@ from fastdw.bench.contenders import INTERFACES, forced_cudnn
 from fastdw.bench.floor import Ceilings, Work, measure_ceilings, work
 from fastdw.bench.results import Results, Row, Timing
 from fastdw.bench.samples import forward_backward, make_problem, random_sample
+from fastdw.problem import PLAIN
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 CEILINGS = Ceilings([(100, 50.0), (1000, 10.0)], 2.0, {"fp32": 4.0, "bf16": 8.0}, 0.5)
@@ -76,7 +77,7 @@ def test_quick_takes_one_layer_of_each_group():
 def test_a_sample_poses_its_problem(geometry, channels_last):
     problem = make_problem(*check.GEOMETRIES[geometry], channels_last=channels_last)
     _, *tensors = random_sample(problem)
-    assert dispatch.call(*tensors, problem.window).problem == problem
+    assert dispatch.call(*tensors, problem.window, problem.options).problem == problem
 
 
 def test_samples_depend_on_their_seed_alone():
@@ -265,7 +266,7 @@ def test_only_the_baseline_gets_the_cudnn_search(mode, monkeypatch):
 
 @pytest.mark.parametrize("geometry", [name for name in check.GEOMETRIES if "separable" not in name])
 def test_multiply_adds_leave_out_the_padding(geometry):
-    problem = make_problem(*check.GEOMETRIES[geometry])
+    problem = make_problem(*check.GEOMETRIES[geometry])._replace(options=PLAIN)
     shapes = (problem.output_shape, problem.input_shape, *problem.parameter_shapes)
     grad, input, weight = map(torch.ones, shapes)
     counted = oracle.exact(problem, grad, input, [weight], None)[0].sum()

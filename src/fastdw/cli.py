@@ -65,6 +65,7 @@ def _bench(options: Namespace) -> bool:
             row_seconds=bench_options.row_seconds(options),
             time_limit=bench_options.time_limit(options),
             resume=options.resume,
+            compiles_blocks=not options.skip_compiled,
         )
 
 

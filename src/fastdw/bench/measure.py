@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
@@ -11,7 +11,7 @@ import torch
 
 from fastdw import dispatch
 from fastdw.bench.contenders import CUDNN, OURS, Contender, contenders
-from fastdw.bench.floor import Ceilings, work
+from fastdw.bench.floor import Ceilings, Work, work
 from fastdw.bench.results import Row, Timing
 from fastdw.bench.samples import Sample, forward_backward, random_sample
 from fastdw.bench.suite import Case
@@ -26,27 +26,42 @@ def measure(
 ) -> Row:
     problem, bias, train = case.problem(device), case.layer.bias, case.mode == "train"
     passes = work(problem, bias, train)
-    moved = sum(one.bytes for one in passes)
-    if device.type == "cpu":
-        _require_host_memory(moved)
-        keep_freed_memory()
+    samples = prepared_samples(problem, bias, passes)
     if interface == "compiled":
         torch.compiler.reset()  # Dynamo stops compiling a function after a few shapes.
-    samples = [random_sample(problem, bias, seed) for seed in range(_buffer_sets(problem))]
 
-    eager, kernel, note = {}, {}, None
+    timers, note = {}, None
     for name, contender in contenders(interface, device).items():
         steps = [step(contender, problem, sample, train) for sample in samples]
         try:
-            timer = Timer(steps, device, partial(_settings, train, search=name != OURS))
+            timers[name] = timer_for(name, steps, device, train)
         except RuntimeError as error:
             if name != CUDNN or isinstance(error, torch.OutOfMemoryError):
                 raise
             note = f"cuDNN cannot run this case: {error}".splitlines()[0]
-            continue
-        eager[name], kernel[name] = timer, timer.without_host()
+    timings, contention = compare(timers, device, seconds)
+    moved, floor = sum(one.bytes for one in passes), ceilings.floor(passes, case.dtype)
+    return Row(case, dispatch.plan(problem).name, moved, floor, timings, contention or note)
 
-    contended = watch_contention()
+
+def prepared_samples(problem: Problem, bias: bool, passes: Sequence[Work]) -> list[Sample]:
+    """The sets of tensors that calls rotate over."""
+    if problem.device.type == "cpu":
+        _require_host_memory(sum(one.bytes for one in passes))
+        keep_freed_memory()
+    return [random_sample(problem, bias, seed) for seed in range(_buffer_sets(problem))]
+
+
+def timer_for(name: str, steps: Sequence[Step], device: torch.device, train: bool) -> Timer:
+    return Timer(steps, device, partial(_settings, train, search=name != OURS))
+
+
+def compare(
+    eager: dict[str, Timer], device: torch.device, seconds: float
+) -> tuple[dict[str, Timing], str | None]:
+    """Each contender's times, and a note if they cannot be trusted."""
+    kernel = {name: timer.without_host() for name, timer in eager.items()}
+    contended, note = watch_contention(), None
     rounds = interleave(kernel, seconds)
     if device.type == "cpu" and contended():
         note = "other programs were using the cores, so the times and the ratio are unreliable"
@@ -55,8 +70,7 @@ def measure(
         name: Timing(rounds[name], median(eager_rounds[name]), timer.kernels())
         for name, timer in eager.items()
     }
-    floor = ceilings.floor(passes, case.dtype)
-    return Row(case, dispatch.plan(problem).name, moved, floor, timings, note)
+    return timings, note
 
 
 def step(contender: Contender, problem: Problem, sample: Sample, train: bool) -> Step:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fastdw import dispatch
-from fastdw.bench import suite
+from fastdw.bench import blocks, suite
 from fastdw.bench.contenders import INTERFACES
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import Case, Layer
@@ -43,6 +43,13 @@ def add_options(parser: ArgumentParser) -> None:
     add_list(add, "--model", [layer.model for layer in suite.all_layers()], "all")
     add_variants(add, "bf16 on a GPU, fp32 on a CPU")
     add_list(add, "--pass", list(suite.PASSES), "both; train is forward and all gradients")
+    add(
+        "--block",
+        nargs="*",
+        choices=list(blocks.KINDS),
+        metavar="NAME",
+        help=f"times blocks made around the layers: any of {', '.join(blocks.KINDS)}, or all",
+    )
 
     add = parser.add_argument_group(
         "your own layer, in place of the suite", "N is one number, or one for each axis as in 3x5."
@@ -65,6 +72,7 @@ def add_options(parser: ArgumentParser) -> None:
         default="function",
         help="how both fastdw and PyTorch are called (default: function)",
     )
+    add("--skip-compiled", action="store_true", help="times no block under torch.compile")
     add("--row-seconds", type=_seconds, metavar="S", help=f"per row (default: {ROW_SECONDS})")
     add("--time-limit", type=_seconds, metavar="S", help="starts no row after this many seconds")
 
@@ -95,6 +103,10 @@ def device(options: Namespace) -> torch.device:
 
 def cases(options: Namespace, device: torch.device) -> list[Case]:
     layers = [_own_layer(options)] if options.shape else _suite_layers(options, device)
+    if options.block is not None:
+        layers = _blocks(options, layers, device)
+    if options.quick:
+        layers = suite.one_per_group(layers)
     passes = vars(options)["pass"] or suite.PASSES
     if found := suite.expand(layers, device, options.dtype, options.layout or LAYOUTS, passes):
         return found
@@ -116,13 +128,26 @@ def _suite_layers(options: Namespace, device: torch.device) -> list[Layer]:
     for name in SHAPE_OPTIONS:
         if getattr(options, name):
             raise ArgumentError(f"--{name} describes a layer of your own, so it needs --shape")
-    layers = [
+    return [
         layer
         for layer in suite.layers_for(device)
         if (not options.group or layer.group in options.group)
         and (not options.model or layer.model in options.model)
     ]
-    return suite.one_per_group(layers) if options.quick else layers
+
+
+def _blocks(options: Namespace, layers: list[Layer], device: torch.device) -> list[Layer]:
+    """Each block around its usual layers, or around those of --group or --shape."""
+    chosen = bool(options.shape or options.group)
+    found = []
+    for name in options.block or blocks.KINDS:
+        around = blocks.layers_of(name, layers, device, chosen, bool(options.model))
+        if options.block and not around:
+            raise ArgumentError(
+                f"--block {name} needs {blocks.KINDS[name].needs}, and these options give none"
+            )
+        found += around
+    return found
 
 
 def _own_layer(options: Namespace) -> Layer:

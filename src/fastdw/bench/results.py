@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 from typing import Any
 
-from fastdw.bench.contenders import OURS
+from fastdw.bench.contenders import CUDNN, OURS, TORCH
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import PASSES, Case, all_layers
 
@@ -17,6 +17,7 @@ class Timing:
     rounds: list[float]
     eager_seconds: float
     kernels: list[str]
+    saved_bytes: int = 0  # What a block keeps for its backward pass, parameters aside.
 
     @property
     def seconds(self) -> float:
@@ -42,7 +43,10 @@ class Row:
 
     @property
     def speedup(self) -> float:
-        return self.timings[self.baseline].seconds / self.seconds
+        return self.speedup_over(self.baseline)
+
+    def speedup_over(self, name: str) -> float:
+        return self.timings[name].seconds / self.seconds
 
     @property
     def eager_speedup(self) -> float:
@@ -59,7 +63,8 @@ class Row:
 
     @property
     def _peers(self) -> list[str]:
-        return [name for name in self.timings if name != OURS]
+        """A block's baseline is eager PyTorch, and its other contenders have columns of their own."""
+        return [name for name in self.timings if name in (TORCH, CUDNN)]
 
 
 @dataclass
@@ -92,6 +97,7 @@ class Results:
             return (
                 list(DTYPES).index(case.dtype),
                 places.index(place) if place in places else len(places),
+                place,
                 (-layer.size[0], layer.c, layer.label),
                 LAYOUTS.index(case.layout),
                 PASSES.index(case.mode),

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from fastdw import dispatch, info
 from fastdw.backends.matmul import convolution_uses_tf32
-from fastdw.bench import store, table
+from fastdw.bench import blocks, store, table
 from fastdw.bench.floor import measure_ceilings
 from fastdw.bench.measure import measure
 from fastdw.bench.results import Results
@@ -33,6 +33,7 @@ def run(
     row_seconds: float,
     time_limit: float,
     resume: bool,
+    compiles_blocks: bool = True,
 ) -> bool:
     """Returns whether no case failed. Whatever stops the run, its rows are saved and reported."""
     deadline = monotonic() + time_limit
@@ -54,7 +55,7 @@ def run(
     pending.sort(key=lambda case: case.name in results.failures)
     try:
         if pending:
-            _measure_all(pending, device, path, results, command, deadline)
+            _measure_all(pending, device, path, results, command, deadline, compiles_blocks)
     finally:
         _report(results, path, cases)
     return not any(case.name in results.failures for case in cases)
@@ -67,6 +68,7 @@ def _measure_all(
     results: Results,
     command: str,
     deadline: float,
+    compiles_blocks: bool,
 ) -> None:
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
     _say(f"Measuring the ceilings of {results.machine['device']}")
@@ -77,9 +79,13 @@ def _measure_all(
     for index, case in enumerate(cases):
         _say(f"[{index + 1}/{len(cases)}] {case.name}: ", end="")
         if index % COMPILE_BATCH == 0:
-            compile_ahead(ahead.problem(device) for ahead in cases[index : index + COMPILE_BATCH])
+            ahead = cases[index : index + COMPILE_BATCH]
+            compile_ahead(one.problem(device) for one in ahead if not blocks.holds(one.layer))
         try:
-            row = results.rows[case.name] = measure(case, device, ceilings, interface, seconds)
+            arguments = case, device, ceilings, interface, seconds
+            is_block = blocks.holds(case.layer)
+            row = blocks.measure(*arguments, compiles_blocks) if is_block else measure(*arguments)
+            results.rows[case.name] = row
         except Exception as error:
             results.failures[case.name] = f"{type(error).__name__}: {error}"
             _say("failed")

@@ -106,7 +106,12 @@ def _load_row(data: dict[str, Any]) -> Row:
         data["bytes"],
         data["floor_seconds"],
         {
-            name: Timing(timing["rounds"], timing["eager_seconds"], timing["kernels"])
+            name: Timing(
+                timing["rounds"],
+                timing["eager_seconds"],
+                timing["kernels"],
+                int(timing.get("saved_bytes", 0)),
+            )
             for name, timing in data["timings"].items()
         },
         data["note"],

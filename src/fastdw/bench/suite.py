@@ -98,13 +98,17 @@ def all_layers() -> tuple[Layer, ...]:
 
 def layers_for(device: torch.device) -> list[Layer]:
     """The suite at the sizes that suit the device."""
-    if device.type == "cuda":
-        return list(all_layers())
     return [
-        replace(layer, n=max(1, layer.n // CPU_BATCH_DIVISOR))
+        sized_for(layer, device)
         for layer in all_layers()
-        if layer.group != GPU_ONLY_GROUP
+        if device.type == "cuda" or layer.group != GPU_ONLY_GROUP
     ]
+
+
+def sized_for(layer: Layer, device: torch.device) -> Layer:
+    return (
+        layer if device.type == "cuda" else replace(layer, n=max(1, layer.n // CPU_BATCH_DIVISOR))
+    )
 
 
 def one_per_group(layers: Iterable[Layer]) -> list[Layer]:

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product
+from statistics import geometric_mean
 
 from rich.table import Table
 from rich.text import Text
 
-from fastdw.bench.contenders import CUDNN, OURS, TORCH
+from fastdw.bench import blocks
+from fastdw.bench.contenders import COMPILED, CUDNN, OURS, PLAIN, TORCH
 from fastdw.bench.results import Results, Row, mean, select
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import PASSES
@@ -28,9 +30,15 @@ def report(results: Results) -> Iterator[Table | Text]:
         yield Text(
             "The baseline is the faster of torch and cudnn. eager: the ratio with host time."
         )
+    if any(group in blocks.KINDS for group, _ in groups):
+        yield Text(
+            f"A block's baseline is eager torch. {COMPILED}, {PLAIN}: the same ratio for "
+            "torch.compile, and for our layer without DO-Conv."
+        )
+        yield Text("saved: the MB that fastdw and torch keep for the backward pass.")
     for (group, dtype), rows in groups.items():
         yield Text()
-        yield _layers(f"{group}, {dtype}", rows, on_gpu)
+        yield (_blocks if group in blocks.KINDS else _layers)(f"{group}, {dtype}", rows, on_gpu)
     yield Text()
     yield _summary(groups, on_gpu)
     notes = Counter(row.note for row in results.rows.values() if row.note)
@@ -43,25 +51,62 @@ def _layers(title: str, rows: Sequence[Row], on_gpu: bool) -> Table:
     figures = [*names, "ratio", *["eager"] * on_gpu, "GB/s", "floor"]
     table = _table([title, "layout", "pass"], figures)
     table.add_column("plan", overflow="fold")
+    for labels, row in _labelled(table, rows):
+        table.add_row(
+            *labels,
+            *(_microseconds(row, name) for name in names),
+            _ratio(row.speedup),
+            *[_ratio(row.eager_speedup)] * on_gpu,
+            _figure(row.bytes_per_second / 1e9),
+            f"{row.floor_share:.0%}",
+            row.plan + ("*" if row.note else ""),
+        )
+    return table
+
+
+def _blocks(title: str, rows: Sequence[Row], on_gpu: bool) -> Table:
+    others = [name for name in (COMPILED, PLAIN) if any(name in row.timings for row in rows)]
+    figures = [OURS, TORCH, "ratio", *["eager"] * on_gpu, *others, "saved"]
+    table = _table([title, "layout", "pass"], figures)
+    for labels, row in _labelled(table, rows):
+        saved = [_figure(row.timings[name].saved_bytes / 1e6) for name in (OURS, TORCH)]
+        table.add_row(
+            *labels,
+            *(_microseconds(row, name) for name in (OURS, TORCH)),
+            _ratio(row.speedup) + ("*" if row.note else ""),
+            *[_ratio(row.eager_speedup)] * on_gpu,
+            *(_mean_over([row], name) for name in others),
+            " / ".join(saved) if row.case.mode == "train" else "-",
+        )
+    for layout, mode in product(LAYOUTS, PASSES):
+        if len(some := select(rows, layout, mode)) > 1:
+            table.add_row(
+                *("geometric mean", SHORT_LAYOUTS[layout], mode, "", ""),
+                _ratio(mean(some, "speedup")),
+                *[_ratio(mean(some, "eager_speedup"))] * on_gpu,
+                *(_mean_over(some, name) for name in others),
+                style="bold",
+            )
+    return table
+
+
+def _labelled(table: Table, rows: Sequence[Row]) -> Iterator[tuple[tuple[str, str, str], Row]]:
+    """Each row with its first three cells. It adds a line to the table before each model."""
     for model, of_model in groupby(rows, lambda row: row.case.layer.model):
         table.add_row(Text(model, "italic"))
         for label, of_layer in groupby(of_model, lambda row: row.case.layer.label):
             for index, row in enumerate(of_layer):
-                table.add_row(
-                    "" if index else f" {label}",
-                    SHORT_LAYOUTS[row.case.layout],
-                    row.case.mode,
-                    *(
-                        _figure(row.timings[name].seconds * 1e6) if name in row.timings else "-"
-                        for name in names
-                    ),
-                    _ratio(row.speedup),
-                    *[_ratio(row.eager_speedup)] * on_gpu,
-                    _figure(row.bytes_per_second / 1e9),
-                    f"{row.floor_share:.0%}",
-                    row.plan + ("*" if row.note else ""),
-                )
-    return table
+                case = row.case
+                yield ("" if index else f" {label}", SHORT_LAYOUTS[case.layout], case.mode), row
+
+
+def _microseconds(row: Row, name: str) -> str:
+    return _figure(row.timings[name].seconds * 1e6) if name in row.timings else "-"
+
+
+def _mean_over(rows: Sequence[Row], name: str) -> Text | str:
+    ratios = [row.speedup_over(name) for row in rows if name in row.timings]
+    return _ratio(geometric_mean(ratios)) if ratios else "-"
 
 
 def _summary(groups: dict[tuple[str, str], list[Row]], on_gpu: bool) -> Table:
