@@ -45,10 +45,11 @@ def mobilenet_pair(layer: Layer) -> Modules:
 
 
 def do_conv(layer: Layer) -> Modules:
-    ours: Any = DOConv2d(*_arguments(layer), bias=False)
+    arguments: Any = (*_arguments(layer), False)
+    ours: Any = DOConv2d(*arguments)
     nn.init.normal_(ours.D, std=0.1)
     kind = nn.Conv2d if layer.pointwise else DepthwiseConv2d
-    plain = kind(*_arguments(layer), bias=False)
+    plain = kind(*arguments)
     with torch.no_grad():
         plain.weight.copy_(ours.weight)
     return {**_pair(ours, _ComposedConv(layer)), PLAIN: plain}
@@ -67,8 +68,10 @@ class _FoldedPair(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         depthwise, pointwise = self.depthwise, self.pointwise
+        tensors: Any = (input, depthwise.weight, pointwise.weight, pointwise.bias)
         return separable_conv(
-            *(input, depthwise.weight, pointwise.weight, pointwise.bias, *self.geometry),
+            *tensors,
+            *self.geometry,
             depthwise_bias=depthwise.bias,
             depthwise_activation="relu6",
         )

@@ -63,7 +63,7 @@ class Row:
 
     @property
     def _peers(self) -> list[str]:
-        """A block's baseline is eager PyTorch, and its other contenders have columns of their own."""
+        """A block's baseline is eager PyTorch; its other contenders have their own columns."""
         return [name for name in self.timings if name in (TORCH, CUDNN)]
 
 
