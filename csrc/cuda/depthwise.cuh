@@ -5,6 +5,7 @@
 #pragma once
 
 #include "patch.cuh"
+#include "statistics.cuh"
 
 namespace fastdw {
 
@@ -19,7 +20,7 @@ struct DepthwiseParams {
 
 // Reads the block's filters, then calls fetch(stage, tile) ahead of compute(stage, tile).
 template <typename C, typename Fetch, typename Compute>
-FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C> weight,
+FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C> weight, In<C> D,
                                  Fetch fetch, Compute compute) {
   const Tiling& tiling = p.tiling;
   int index = block_index();
@@ -35,9 +36,10 @@ FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C
   // The filters borrow the last stage.
   const Point first = tiling.tile(index, slice);
   C::SourceLayout::clear(p.zero_bytes);
-  Patch<C>::fetch_filters(tiling, last, weight, first);
+  if constexpr (!C::kComposed) Patch<C>::fetch_filters(tiling, last, weight, D, first);
 #pragma unroll 1
   for (int i = 0; i < C::kStages - 1; ++i) start(stages + i * p.stage_bytes, i);
+  if constexpr (C::kComposed) Patch<C>::fetch_filters(tiling, last, weight, D, first);
   wait_for_batches<C::kStages - 2>();
   barrier();
   Point place = tiling.place();
@@ -62,9 +64,10 @@ FASTDW_INLINE int first_lane(const Tiling& tiling) {
   return tiling.slices.split(index) * tiling.lanes;
 }
 
+// With kMeasures, it also leaves the `moments` of its output for finish_moments.
 template <typename C>
-FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C> weight,
-                                     In<C> bias, Out<C> output) {
+FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C> weight, In<C> D,
+                                     In<C> bias, Out<C> output, float* moments) {
   constexpr int kOutputs = Patch<C>::kOutputs;
   using Input = Operand<typename C::SourceLayout, C::kVec, typename C::Rows, typename C::Columns>;
   using Output = Operand<typename C::OwnedLayout, kOutputs, OwnAxis<typename C::Rows>,
@@ -76,18 +79,26 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
     for_each<kOutputs>([&](int o) { biases[o] = load(bias + lane * kOutputs + o); });
   }
 
+  Statistics<kOutputs> statistics;
   Patch<C> patch;
   for_each_tile(
-      p, patch, weight,
+      p, patch, weight, D,
       [&](Shared stage, Point tile) { Input::fetch(p.source, stage, input, tile); },
       [&](Shared stage, Point tile) {
         if (p.tiling.has_work(tile, place)) {
-          patch.template forward<C::kActivation>(
-              typename Input::Source(p.source, stage, tile, place), biases,
-              typename Output::Sink(p.owned, output, tile, place));
+          using Sink = typename Output::Sink;
+          const typename Input::Source source(p.source, stage, tile, place);
+          const Sink sink(p.owned, output, tile, place);
+          if constexpr (C::kMeasures) {
+            const MeasuringSink<typename C::T, Sink, kOutputs> measuring{sink, statistics};
+            patch.template forward<C::kActivation>(source, biases, measuring);
+          } else {
+            patch.template forward<C::kActivation>(source, biases, sink);
+          }
         }
         Output::flush(p.owned, output, tile);
       });
+  if constexpr (C::kMeasures) statistics.write(p.tiling, moments);
 }
 
 // Leaves partial[part][filter][taps + 1] for finish_gradients.
@@ -104,7 +115,7 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
 
   Patch<C> patch;
   for_each_tile(
-      p, patch, weight,
+      p, patch, weight, nullptr,
       [&](Shared stage, Point tile) {
         Grad::fetch(p.source, stage, grad_output, tile);
         if constexpr (C::kNeedsWeight || C::kInputActivation != kIdentity) {
@@ -123,14 +134,14 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
   if constexpr (C::kNeedsWeight) store_totals(tiling, totals, partial);
 }
 
-// The arguments of `large_pass`.
+// The arguments of `large_pass`. The forward takes D for `input`, and its moments for `partial`.
 template <typename C>
 FASTDW_INLINE void tiled_pass(const DepthwiseParams& p, In<C> source, In<C> input, In<C> weight,
                               In<C> bias, Out<C> result, float* partial) {
   if constexpr (C::kBackward) {
     depthwise_backward<C>(p, source, input, weight, result, partial);
   } else {
-    depthwise_forward<C>(p, source, weight, bias, result);
+    depthwise_forward<C>(p, source, weight, input, bias, result, partial);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "activation.cuh"
 #include "channels_first.cuh"
 #include "channels_last.cuh"
+#include "compose.cuh"
 #include "reduce.cuh"
 
 namespace fastdw {
@@ -110,12 +111,30 @@ class Patch {
 
   // Starts copying the filters of a tile's slice. They pass through shared memory because, in
   // the weight tensor, each lane's load would touch a cache line of its own.
+  // With kComposed, `weight` is DO-Conv's W, of that depth and of type P, and they are made here.
   static FASTDW_INLINE void fetch_filters(const Tiling& tiling, Shared shared, const T* weight,
-                                          Point tile) {
+                                          const T* D, Point tile) {
     const int lanes = least(tiling.lanes, tiling.extent.channel - tile.channel);
-    const char* from = reinterpret_cast<const char*>(weight) + i64(tile.channel) * kLaneBytes;
-    copy_run(filters(shared, tile), from, lanes * kLaneBytes,
-             Team{thread_index(), block_threads()});
+    if constexpr (C::kComposed == 0) {
+      const char* from = reinterpret_cast<const char*>(weight) + i64(tile.channel) * kLaneBytes;
+      copy_run(filters(shared, tile), from, lanes * kLaneBytes,
+               Team{thread_index(), block_threads()});
+    } else {
+      using Factor = const typename C::P*;
+#pragma unroll 1
+      for (int item = thread_index(); item < lanes * kWeights; item += block_threads()) {
+        const i64 filter = tile.channel * kOutputs + u32(item) / kTaps;
+        const Factor row = reinterpret_cast<Factor>(weight) + filter * C::kComposed;
+        const Factor matrix =
+            reinterpret_cast<Factor>(D) + filter / C::kMultiplier * (kTaps * C::kComposed);
+        float sum = 0.0f;
+        for_each<C::kComposed>([&](int i) {
+          const float entry = with_identity<kTaps, C::kComposed>(matrix, u32(item) % kTaps, i);
+          sum = multiply_add(entry, load(row + i), sum);
+        });
+        store_bits(filters(shared, tile) + item * kSize<T>, narrow<T>({sum}));
+      }
+    }
   }
 
   FASTDW_INLINE void read_filters(Shared shared, Point tile, Point place) {

@@ -48,9 +48,12 @@ class Products {
   static FASTDW_INLINE void fetch_weights(const T* weight, int outputs, int depth, int first,
                                           Place place) {
     constexpr int kPiece = C::kWeightCopyBytes / kSize<T>, kPieces = kDepth / kPiece;
-#pragma unroll 2
-    for (int item = thread_index(); item < kOutputs * kPieces;
-         item += C::kWarpsDown * C::kWarpsAcross * 32) {
+    constexpr int kThreads = C::kWarpsDown * C::kWarpsAcross * 32;
+    constexpr int kRounds = ceil_divide(kOutputs * kPieces, kThreads);
+#pragma unroll(kRounds <= 2 ? kRounds : 1)
+    for (int round = 0; round < kRounds; ++round) {
+      const int item = round * kThreads + thread_index();
+      if (kOutputs * kPieces % kThreads && item >= kOutputs * kPieces) break;
       const int output = u32(item) / kPieces, channel = (item - output * kPieces) * kPiece;
       const int row = (output & ~14) | (output & 2) << 2 | (output & 12) >> 1;
       copy_or_zero<C::kWeightCopyBytes>(place(row, channel * kSize<T>),

@@ -70,7 +70,7 @@ class Pointwise : public Products<C> {
 template <typename C>
 FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C> depthwise_weight,
                                      In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias,
-                                     In<C> residual, Out<C> output) {
+                                     In<C> D, In<C> residual, Out<C> output) {
   using T = typename C::T;
   using Rows = typename C::Rows;
   using Columns = typename C::Columns;
@@ -89,7 +89,7 @@ FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C
     const Point tile = tiling.tile(index, slice);
     Input::fetch(p.input, stage(turn), input, tile);
     if (resident && index != block_index()) return;
-    Patch<C>::fetch_filters(tiling, slot(turn, slice), depthwise_weight, tile);
+    Patch<C>::fetch_filters(tiling, slot(turn, slice), depthwise_weight, D, tile);
     const Shared to = slot(turn, slice) + p.filter_bytes;
     Products<C>::template fetch_weights<C::kDepth>(
         pointwise_weight, p.output.shape.channel, tiling.extent.channel * kOutputs,

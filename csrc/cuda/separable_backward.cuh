@@ -185,7 +185,7 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
   C::SourceLayout::clear(p.zero_bytes);
   fill_zeros(middle, p.weights_offset - p.middle_offset, Team{thread_index(), block_threads()});
   barrier();
-  Patch<C>::fetch_filters(tiling, stages + p.stage_bytes, depthwise_weight, tile);
+  Patch<C>::fetch_filters(tiling, stages + p.stage_bytes, depthwise_weight, nullptr, tile);
   Pointwise::fetch_weights(weights, pointwise_weight, outputs, channels, slice * C::kDepth);
   Input::fetch(p.input, stages, input, tile);
   Grad::fetch(p.grad_output, shared, grad_output, tile);

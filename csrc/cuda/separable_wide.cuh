@@ -34,7 +34,7 @@ struct PanelSink {
 // C gives what Patch and Products need, and kDepth (channels a step) and kRing (its stages).
 template <typename C>
 FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthwise_weight,
-                                  In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias,
+                                  In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias, In<C> D,
                                   In<C> residual, Out<C> output) {
   using T = typename C::T;
   using Rows = typename C::Rows;
@@ -51,7 +51,7 @@ FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthw
     const Point tile = tiling.tile(block_index(), slice);
     const Shared stage = stages + slice % 2 * p.stage_bytes;
     Input::fetch(p.input, stage, input, tile);
-    Patch<C>::fetch_filters(tiling, stage + p.filter_offset, depthwise_weight, tile);
+    Patch<C>::fetch_filters(tiling, stage + p.filter_offset, depthwise_weight, D, tile);
   };
   const int pixel =
       (place.image * p.tile_height.value + place.row * Rows::kPatch) * p.tile_width.value +

@@ -92,9 +92,10 @@ class Call:
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         """Takes tensors like those that this call was made for."""
-        if not self._is_dense:
-            input, weights, bias = self._for_forward(input, weights, bias)
         plan = self.plan()
+        if not self._is_dense:
+            plan, input = self._reader(input)
+            weights, bias = self._for_forward(weights, bias)
         output = plan.forward(input, weights, bias)
         if plan.allocates_output:
             return output
@@ -105,7 +106,8 @@ class Call:
         self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if not self._is_dense:
-            input, weights, bias = self._for_forward(input, weights, bias)
+            input = laid_out(input, self._input_strides)
+            weights, bias = self._for_forward(weights, bias)
         output, kept = self.plan().forward_keeping(input, weights, bias)
         strides = self._output_strides
         return unaliased(laid_out(output, strides)), unaliased(laid_out(kept, strides))
@@ -124,8 +126,9 @@ class Call:
         With `kept` and `residual`, the residual's gradient follows the others.
         """
         tensors = (grad_output, input, *weights)
-        dense = tensors if self.is_routine(*tensors) else self._for_backward(tensors)
-        plan = self.plan()
+        plan, dense = (
+            (self.plan(), tensors) if self.is_routine(*tensors) else self._for_backward(tensors)
+        )
         if kept is None:
             grads = plan.backward(dense[0], dense[1], dense[2:], needs)
         else:
@@ -138,30 +141,38 @@ class Call:
             *grads[len(weights) + 1 :],
         )
 
+    def _reader(self, input: Tensor) -> tuple[Plan, Tensor]:
+        """A plan, and the input as it takes it: a slice of channels may need no copy."""
+        plan = self.plan()
+        if input.stride() != self._input_strides and (in_place := plan.reading(input)):
+            return in_place, input
+        return plan, laid_out(input, self._input_strides)
+
     def _for_forward(
-        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-    ) -> tuple[Tensor, Sequence[Tensor], Tensor | None]:
+        self, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Sequence[Tensor], Tensor | None]:
         count = len(weights) - self.options.residual
         dense = [weight.contiguous() for weight in weights[:count]]
         dense += [laid_out(residual, self._output_strides) for residual in weights[count:]]
         bias = None if bias is None else bias.contiguous()
-        return laid_out(input, self._input_strides), dense, bias
+        return dense, bias
 
-    def _for_backward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _for_backward(self, tensors: Sequence[Tensor]) -> tuple[Plan, Sequence[Tensor]]:
         # Saved tensors can change under autograd's feet, through hooks or `parameter.data = ...`.
         problem = self.problem
         shapes = (problem.output_shape, problem.input_shape, *problem.parameter_shapes)
         names = ("grad_output", "input", *problem.weight_names)[: len(shapes)]
         for name, tensor, shape in zip(names, tensors, shapes, strict=True):
             check_tensor(name, tensor, shape, problem)
+        plan, input = self._reader(tensors[1])
         dense = (
             laid_out(tensors[0], self._output_strides),
-            laid_out(tensors[1], self._input_strides),
+            input,
             *[weight.contiguous() for weight in tensors[2:]],
         )
-        if all(map(operator.is_, dense, tensors)):
+        if input.stride() == self._input_strides and all(map(operator.is_, dense, tensors)):
             self.is_routine = guard(tensors)
-        return dense
+        return plan, dense
 
 
 def call(

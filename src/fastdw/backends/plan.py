@@ -83,6 +83,10 @@ class Plan(ABC):
         assert activation is not None
         return activations.gradient(activation, kept, grad_output)
 
+    def reading(self, input: Tensor) -> "Plan | None":
+        """A plan that takes this input, which is not dense, where it lies."""
+        return None
+
     def new_output(self, like: Tensor) -> Tensor:
         return like.new_empty_strided(*self._output)
 

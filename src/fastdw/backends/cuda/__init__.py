@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import torch
 
 from fastdw.backends.composer import Composer, precomposed, require_composer_support
-from fastdw.backends.cuda import compiler, device, search
+from fastdw.backends.cuda import compiler, composing, device, search
 from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.compose import CudaComposer
 from fastdw.backends.cuda.driver import Driver
@@ -25,7 +25,8 @@ def device_type() -> str:
 
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, device_type())
-    return precomposed(problem, partial(_best, forced=forced), composer)
+    usual = precomposed(problem, partial(_best, forced=forced), composer)
+    return composing.plan(problem, runtime_for(problem.device), usual)
 
 
 def composer(composition: Composition) -> Composer:

@@ -1,5 +1,6 @@
 """The depthwise plan: which launches make up a pass, and the tensors that they get."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -8,12 +9,15 @@ from torch import Tensor
 
 from fastdw.backends.composed import composed
 from fastdw.backends.cuda import general, planner
+from fastdw.backends.cuda.patches import is_addressable
 from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, unspilled
 from fastdw.backends.cuda.source import Launch
-from fastdw.backends.cuda.tiled import Needs
-from fastdw.backends.plan import Gradients, Plan
+from fastdw.backends.cuda.tiled import Extras, Needs
+from fastdw.backends.measuring import request
+from fastdw.backends.plan import Gradients, Plan, laid_out
 from fastdw.problem import PLAIN, Problem
 
+MAX_SLICES = 16  # Widths of tensor that one layer is planned for.
 TRAINING = Needs(True, True, False)
 
 
@@ -25,9 +29,11 @@ def plan(problem: Problem, runtime: Runtime, rank: int = 0) -> Plan:
 class Depthwise(Plan):
     """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist."""
 
-    def __init__(self, problem: Problem, runtime: Runtime, rank: int = 0) -> None:
+    def __init__(self, problem: Problem, runtime: Runtime, rank: int = 0, stored: int = 0) -> None:
         super().__init__(problem)
-        self._runtime, self._rank = runtime, rank
+        self._runtime, self._rank, self._stored = runtime, rank, stored
+        self._aligned = (lambda input: input) if stored else aligned  # `reading` has checked it.
+        self._slices: dict[int, Plan] = {}
         self._backwards: dict[tuple[bool, ...], list[_Step] | None] = {}
         self.name = f"cuda:{planner.family(problem, runtime.device)}"
 
@@ -36,11 +42,16 @@ class Depthwise(Plan):
             self._general.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        run = self._forward
-        if run is None:
-            return self._general.forward(input, weights, bias)
-        output = self.new_output(input)
-        run((aligned(input), None, aligned(weights[0]), bias), (output, None))
+        if request.is_open and self._measuring:
+            (run, parts), output = self._measuring, self.new_output(input)
+            moments = input.new_empty((output.shape[1], parts, 3), dtype=torch.float32)
+            request.answer = output, moments
+        elif self._forward:
+            run, output, moments = self._forward, self.new_output(input), None
+        else:
+            return self._general.forward(self._dense(input), weights, bias)
+        D = weights[1] if len(weights) > 1 else None
+        run((self._aligned(input), D, aligned(weights[0]), bias), (output, moments))
         return output
 
     def backward(
@@ -48,20 +59,57 @@ class Depthwise(Plan):
     ) -> Gradients:
         steps = self._backward(tuple(needs))
         if steps is None:
-            return self._general.backward(grad_output, input, weights, needs)
+            return self._general.backward(grad_output, self._dense(input), weights, needs)
         grads = self.new_gradients(weights, needs)
-        reads = aligned(grad_output), aligned(input), aligned(weights[0]), None
+        reads = aligned(grad_output), self._aligned(input), aligned(weights[0]), None
         for run, writes, finish in steps:
-            sums = finish and finish.new_sums(input)
+            sums = finish.new_sums(input) if finish else None
             run(reads, (grads[0] if writes else None, sums))
             if finish:
                 finish.run((sums,), grads[1:])
         return grads
 
-    def _choose(self, needs: Needs | None) -> Launch | None:
-        return unspilled(
-            partial(planner.choose, self.problem, needs, rank=self._rank), self._runtime
+    def has_forward(self) -> bool:
+        """Whether the forward is one kernel, options included."""
+        return self._forward is not None
+
+    def reading(self, input: Tensor) -> Plan | None:
+        problem, size = self.problem, self.problem.dtype.itemsize
+        step = (
+            input.stride(-1)
+            if problem.channels_last
+            else input.stride(0) // math.prod(input.shape[2:])
         )
+        whole = problem._replace(channels=step)
+        piece = (
+            math.gcd(math.gcd(step, problem.channels) * size, 16) if problem.channels_last else 16
+        )
+        if (
+            self.name != "cuda:tiled"
+            or step <= problem.channels
+            or input.stride() != whole.strides(whole.input_shape)
+            or piece < 4
+            or input.data_ptr() % piece
+        ):
+            return None
+        if step not in self._slices:
+            if len(self._slices) >= MAX_SLICES or not is_addressable(whole):
+                return None
+            self._slices[step] = Depthwise(problem, self._runtime, self._rank, step)
+        return self._slices[step]
+
+    def _dense(self, input: Tensor) -> Tensor:
+        return laid_out(input, self._input[1])
+
+    def _choose(self, needs: Needs | None, measures: bool = False) -> Launch | None:
+        extras = Extras(self._stored, measures)
+        choose = partial(planner.choose, self.problem, needs, rank=self._rank, extras=extras)
+        return unspilled(choose, self._runtime)
+
+    @cached_property
+    def _measuring(self) -> tuple[Runner, int] | None:
+        launch = self._choose(None, measures=True) if self.name == "cuda:tiled" else None
+        return launch and (self._runtime.load(launch), launch.parts)
 
     @cached_property
     def _forward(self) -> Runner | None:

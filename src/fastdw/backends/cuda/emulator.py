@@ -79,7 +79,7 @@ class Emulator:
     ) -> None:
         """Runs the threads in both orders, on outputs full of NaNs. The results must not differ."""
         buffers = [
-            _Buffer(*addresses(tensor), 0 if tensor is None else tensor.nbytes, i >= len(reads))
+            _Buffer(*addresses(tensor), _span(tensor), i >= len(reads))
             for i, tensor in enumerate(reads + writes)
         ]
         description = _Launch(
@@ -103,6 +103,14 @@ class Emulator:
             results.append([ctypes.string_at(buffer.start, buffer.bytes) for buffer in outputs])
         if results[0] != results[1]:
             raise EmulatorFault(f"{launch.kernel.symbol}: the result depends on the threads' order")
+
+
+def _span(tensor: Tensor | None) -> int:
+    """The bytes from its first element to its last, which for a slice include the gaps."""
+    if tensor is None or not tensor.numel():
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 
 
 @cache

@@ -151,7 +151,7 @@ def _option(
         "separable.cuh",
         "separable_forward",
         SeparableParams,
-        7,
+        8,
         tuple(config(problem, patch, block.lanes, warps, input, output).items()),
         block.registers,
     )

@@ -60,7 +60,7 @@ def _option(problem: Problem, device: Device, patch: Patch, tile: Tile) -> Optio
     warps = fused.Warps(THREADS // WARP, 1, 1, OUTPUTS // fused.MATRIX)
     config = fused.config(problem, patch, counts.channel, warps, input, output) | {"kRing": ring}
     kernel = Kernel(
-        "separable_wide.cuh", "separable_wide", WideParams, 7, tuple(config.items()), registers
+        "separable_wide.cuh", "separable_wide", WideParams, 8, tuple(config.items()), registers
     )
     params = WideParams(
         tile.tiling(tile.tiles),

@@ -31,7 +31,7 @@ class Extent(NamedTuple):
     before: int
     source: int
     padding: int  # Before the source's first element.
-    count: int  # Of slabs along the axis.
+    slabs: int  # Along the axis.
 
 
 class Slabs(NamedTuple):
@@ -48,7 +48,9 @@ class Slabs(NamedTuple):
 
 
 def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
-    is_simple = problem.multiplier == 1 and not problem.options.input_activation
+    is_simple = problem.multiplier == 1 and not (
+        problem.options.input_activation or problem.options.D
+    )
     if is_simple and is_addressable(problem) and all(map(_fits, problem.axes)):
         can_stage = problem.channels_last and problem.channels * problem.dtype.itemsize % 4 == 0
         for choice in product(
@@ -91,7 +93,7 @@ def _shapes(problem: Problem, backward: bool) -> list[Slabs]:
         rows = _extent(problem.height, backward, lanes * height, 1, 1)
         strip_rows = balanced(rows.owned, height)
         strips = ceil_div(rows.owned, strip_rows)
-        if rows.count > 1:
+        if rows.slabs > 1:
             rows = _extent(problem.height, backward, strips * strip_rows, strip_rows, 1)
         found.add(Slabs(rows, columns, strip_rows, lanes // strips))
     return sorted(found)
@@ -170,10 +172,10 @@ def _move_cycles(
     )
     pixels = shape.slabs * min(rows, tensor.row) * min(columns, tensor.column)
     if problem.channels_last:
-        traffic = pixels * (round_up(channels * size, SECTOR) + PIXEL_BYTES)
+        traffic: float = pixels * (round_up(channels * size, SECTOR) + PIXEL_BYTES)
         slots = size / 2 + ITEM_SLOTS / count
     else:
-        traffic = pixels * channels * (size + SECTOR / columns * (shape.columns.count > 1))
+        traffic = pixels * channels * (size + SECTOR / columns * (shape.columns.slabs > 1))
         slots = ITEM_SLOTS / count
     issue = shape.slabs * rows * columns * channels * slots / WARP / SLOTS_PER_CYCLE
     return traffic / MEMORY_BYTES_PER_CYCLE, issue
@@ -182,7 +184,7 @@ def _move_cycles(
 def _compute_cycles(
     problem: Problem, shape: Slabs, products: float, convolves: bool, correlates: bool
 ) -> float:
-    """For a warp's tile: its products, its reads of shared memory, and what each filter row adds."""
+    """For a warp's tile: its products, its reads, and what each filter row adds."""
     taps, width = problem.height.taps, shape.columns.source
     if problem.dtype.itemsize == 4:
         each = (products + taps * (shape.strip_rows * width + 2 * problem.width.taps)) / 4
@@ -220,7 +222,7 @@ def _option(
     products, unrolled = _products(problem, shape)
     registers = device.register_cap(_registers(problem, shape, correlates))
     resident = registers and device.resident_blocks(threads, registers, shared_bytes)
-    slabs = problem.batch * rows.count * columns.count
+    slabs = problem.batch * rows.slabs * columns.slabs
     grids = _grid(problem, source), _grid(problem, owned)
     reach = max(rows.source * g.row_stride + columns.source * g.column_stride for g in grids)
     if not resident or unrolled > MAX_PRODUCTS or slabs >= 2**30 or reach >= 2**31:
@@ -266,7 +268,7 @@ def _option(
         "kSlabs": shape.slabs,
         "kStrips": shape.strips,
         "kStripRows": shape.strip_rows,
-        "kWholePlanes": rows.count == columns.count == 1,
+        "kWholePlanes": rows.slabs == columns.slabs == 1,
         "kTapsDown": problem.height.taps,
         "kTapsAcross": problem.width.taps,
         "kDilationDown": problem.height.dilation,
@@ -284,6 +286,6 @@ def _option(
         "kRegionBytes": region_bytes,
     }
     kernel = Kernel("large.cuh", "large_pass", SlabParams, 6, tuple(config.items()), registers)
-    divisors = map(divisor, (slices, columns.count, rows.count))
+    divisors = map(divisor, (slices, columns.slabs, rows.slabs))
     params = SlabParams._make((*grids, grids[1], *divisors, parts, tile_count))
     return cost, Launch(kernel, slices * parts, threads, shared_bytes, params, parts)

@@ -158,6 +158,8 @@ class Patch(NamedTuple):
             "Columns": self.columns.cpp,
             "kVec": self.vec,
             "kMultiplier": self.multiplier,
+            "kComposed": problem.options.D.depth if problem.options.D else 0,
+            "P": TYPE_NAMES[problem.dtype_of("D")],
             "kInputActivation": CODES[problem.options.input_activation],
         }
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from fastdw.backends.cuda import large, tiled, tiles
 from fastdw.backends.cuda.device import Device
 from fastdw.backends.cuda.source import Launch
-from fastdw.backends.cuda.tiled import Needs
+from fastdw.backends.cuda.tiled import Extras, Needs
 from fastdw.problem import Problem
 
 
@@ -22,8 +22,16 @@ def family(problem: Problem, device: Device) -> str:
     return next((each.__name__.rpartition(".")[2] for each in able), "general")
 
 
-def choose(problem: Problem, needs: Needs | None, device: Device, rank: int = 0) -> Launch | None:
+def choose(
+    problem: Problem,
+    needs: Needs | None,
+    device: Device,
+    rank: int = 0,
+    extras: Extras = tiled.PLAIN,
+) -> Launch | None:
     """The forward, or with `needs` the backward. None if only the general kernels can take it."""
+    if extras != tiled.PLAIN:
+        return tiles.ranked(tiled.options(problem, needs, device, extras), rank)
     found = (each.options(problem, needs, device) for each in _families(problem))
     if rank:
         return tiles.ranked(chain.from_iterable(found), rank)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -58,8 +58,7 @@ class Searched(Plan):
     def __init__(self, problem: Problem, candidates: Candidates, default: Plan) -> None:
         super().__init__(problem)
         self._default, self._first = default, next(iter(candidates))
-        self._plans = {name: cache(make) for name, make in candidates.items()}
-        self._plans[self._first] = lambda: default
+        self._plans = {**candidates, self._first: lambda: default}
         self._winners = {step: self._recall(step) for step in ("forward", "backward")}
         self._adopt(self._winners["forward"] or default)
 
@@ -78,6 +77,9 @@ class Searched(Plan):
 
     def backward_activated(self, *arguments: Any) -> Gradients:
         return self._run("backward", "backward_activated", *arguments)
+
+    def reading(self, input: Tensor) -> Plan | None:
+        return self._default.reading(input)
 
     def _run(self, step: str, method: str, *arguments: Any) -> Any:
         plan = self._winners[step]

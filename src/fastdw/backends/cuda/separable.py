@@ -52,6 +52,7 @@ class Separable(Unfused):
         reads = (
             *(aligned(input), aligned(weights[0]), aligned(weights[1]), bias),
             weights[2] if options.depthwise_bias else None,
+            weights[2 + options.depthwise_bias] if options.D else None,
             aligned(weights[-1]) if options.residual else None,
         )
         run(reads, (output,))
@@ -66,6 +67,10 @@ class Separable(Unfused):
         grads = self.new_gradients(weights, (*needs[:3], False))[:3]
         backward.run(grad_output, input, weights, grads)
         return *grads, grad_output.sum([0, *range(2, grad_output.dim())]) if needs[3] else None
+
+    def has_forward(self) -> bool:
+        """Whether the forward is one kernel, options included."""
+        return self._forward() is not None
 
     def _fuses(self) -> bool:
         """Tensor cores have no true fp32, and the user may change the flag between calls."""

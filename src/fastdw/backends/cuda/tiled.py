@@ -33,11 +33,23 @@ class Needs(NamedTuple):
         return self.input + (self.weight or self.bias)
 
 
-def options(problem: Problem, needs: Needs | None, device: Device) -> Iterator[Option]:
+class Extras(NamedTuple):
+    """What only these kernels can do."""
+
+    stored_channels: int = 0  # The input is a slice of a tensor with this many.
+    measures: bool = False  # The forward leaves its output's moments.
+
+
+PLAIN = Extras()
+
+
+def options(
+    problem: Problem, needs: Needs | None, device: Device, extras: Extras = PLAIN
+) -> Iterator[Option]:
     if patches.is_tileable(problem):
         for patch in _patches(problem, device, needs):
             for tile, stages in product(_tiles(problem, patch), STAGES):
-                if option := _option(problem, device, needs, patch, tile, stages):
+                if option := _option(problem, device, needs, patch, tile, stages, extras):
                     yield option
 
 
@@ -96,12 +108,23 @@ def _tiles(problem: Problem, patch: Patch) -> Iterator[Tile]:
 
 
 def _option(
-    problem: Problem, device: Device, needs: Needs | None, patch: Patch, tile: Tile, stages: int
+    problem: Problem,
+    device: Device,
+    needs: Needs | None,
+    patch: Patch,
+    tile: Tile,
+    stages: int,
+    extras: Extras,
 ) -> Option | None:
     shapes = tiles.input_shape(problem), tiles.output_shape(problem)
     source_shape, owned_shape = shapes[::-1] if needs else shapes
-    source = Operand(problem, tile, source_shape, patch.source_vec, patch.rows, patch.columns)
-    owned = Operand(problem, tile, owned_shape, patch.owned_vec, patch.rows.own, patch.columns.own)
+    windows = patch.source_vec, patch.rows, patch.columns
+    own = patch.owned_vec, patch.rows.own, patch.columns.own
+    stored = extras.stored_channels
+    source = Operand(problem, tile, source_shape, *windows, stored=0 if needs else stored)
+    owned = input = Operand(problem, tile, owned_shape, *own)
+    if needs and stored:
+        input = Operand(problem, tile, owned_shape, *own, stored=stored)
     adds, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
     reads_input = adds or bool(needs and problem.options.input_activation)
 
@@ -109,17 +132,21 @@ def _option(
     filter_bytes = (
         round_up(tile.counts.channel * patch.weights * problem.dtype.itemsize, LINE) + LINE
     )
-    stage_bytes = max(source.bytes + reads_input * owned.bytes, filter_bytes)
+    stage_bytes = max(source.bytes + reads_input * input.bytes, filter_bytes)
     zero_bytes = max(source.zero_bytes, reads_input * owned.zero_bytes)
     results = zero_bytes + stages * stage_bytes
     sums = adds * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
-    shared_bytes = max(results + writes * owned.result_bytes, sums)
+    moments = extras.measures * math.prod(tile.counts) * patch.filters * LINE
+    shared_bytes = max(results + writes * owned.result_bytes, sums, moments)
 
-    registers = device.register_cap(
-        patch.registers(problem.channels_last, needs.sums if needs else 1)
-    )
-    resident = device.resident_blocks(tile.threads, registers, shared_bytes)
-    if not resident or tile.tiles >= 2**30 or not (source.is_addressable and owned.is_addressable):
+    estimate = patch.registers(problem.channels_last, needs.sums if needs else 1)
+    registers = device.register_cap(estimate + extras.measures * 3 * patch.filters)
+    resident = registers and device.resident_blocks(tile.threads, registers, shared_bytes)
+    if (
+        not resident
+        or tile.tiles >= 2**30
+        or not all(x.is_addressable for x in (source, input, owned))
+    ):
         return None
     slots = tile.threads // WARP * (patch.slots(problem.channels_last) + TILE_SLOTS)
     cycles = slots / SLOTS_PER_CYCLE + source.transfer_cycles() + source.access_cycles() / 2
@@ -127,19 +154,19 @@ def _option(
     cycles += (reads_input + (writes and not problem.channels_last)) * owned.access_cycles() / 2
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
-    config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": owned.layout}
+    config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
     config |= {"kBackward": needs is not None, "kStages": stages}
     if needs:
         config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds, "kNeedsBias": needs.bias}
     else:
-        config["kActivation"] = CODES[problem.options.activation]
+        config |= {"kActivation": CODES[problem.options.activation], "kMeasures": extras.measures}
     kernel = Kernel(
         "depthwise.cuh", "tiled_pass", DepthwiseParams, 6, tuple(config.items()), registers
     )
     params = DepthwiseParams(
         tile.tiling(parts),
         source.view(0),
-        owned.view(source.bytes),
+        input.view(source.bytes),
         owned.view(results),
         zero_bytes,
         stage_bytes,

@@ -105,8 +105,10 @@ class Operand:
         rows: Reach,
         columns: Reach,
         gap: int = 0,
+        stored: int = 0,
     ) -> None:
-        """Channels last, `gap` bytes follow each pixel."""
+        """Channels last, `gap` bytes follow each pixel. A slice's tensor has `stored` channels."""
+        self._stored = stored or shape.channel
         self._problem, self._tile, self._vec, self._shape = problem, tile, vec, shape
         self._size, self._reaches = problem.dtype.itemsize, (rows, columns)
         counts = tile.counts
@@ -125,15 +127,17 @@ class Operand:
 
     def _lay_out_pixels(self, gap: int) -> None:
         box, size = self.box, self._size
-        self._piece = math.gcd(self._shape.channel * size, box.channel * size, LINE)
+        self._piece = math.gcd(
+            math.gcd(self._shape.channel, self._stored, box.channel) * size, LINE
+        )
         row = box.column * (box.channel + gap)
         self._pitch = Point(box.row * row, 1, row, box.channel + gap)
         self.bytes = round_up(box.image * box.row * row * size, LINE)
         pixels = box.image * min(box.row, self._shape.row) * min(box.column, self._shape.column)
-        if box.channel == self._shape.channel:
+        if box.channel == self._stored:
             self._traffic = pixels * box.channel * size
         else:
-            self._traffic = pixels * self._run_traffic(box.channel, self._shape.channel)
+            self._traffic = pixels * self._run_traffic(box.channel, self._stored)
         self._slots = self.bytes / self._piece * (PIECE_SLOTS + RUN_SLOTS / box.row)
 
     def _lay_out_runs(self) -> None:
@@ -154,7 +158,7 @@ class Operand:
         plane_length = (box.row - 1) * row + box.column
         plane = plane_stride if whole_planes else apart(plane_length, plane_stride)
         image_length = (box.channel - 1) * plane + plane_length
-        image = apart(image_length, shape.channel * plane_stride)
+        image = apart(image_length, self._stored * plane_stride)
         self.box, self._pitch = box, Point(image, plane, row, 1)
         self.bytes = round_up(((box.image - 1) * image + image_length + line - 1) * size, LINE)
 
@@ -195,7 +199,8 @@ class Operand:
     @cached_property
     def _strides(self) -> Point:
         """In bytes. One that does not fit is of an axis that takes no steps; see `is_tileable`."""
-        strides = (stride * self._size for stride in self._problem.strides(self._shape))
+        whole = self._shape._replace(channel=self._stored)
+        strides = (stride * self._size for stride in self._problem.strides(whole))
         return Point._make(stride if stride < 2**31 else stride % LINE for stride in strides)
 
     @property

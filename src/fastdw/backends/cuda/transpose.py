@@ -19,10 +19,8 @@ def launch(dtype: torch.dtype, matrices: int, rows: int, columns: int) -> Launch
     source_pitch = pitch_apart(tile_columns, columns, line) * size
     result_pitch = pitch_apart(tile_rows, rows, line) * size
     offset = round_up(tile_rows * source_pitch, LINE) + LINE
-    params = TransposeParams(
-        *(rows, columns, tile_rows, tile_columns),
-        *(divisor(across), divisor(down), source_pitch, result_pitch, offset),
-    )
+    tiles = rows, columns, tile_rows, tile_columns, divisor(across), divisor(down)
+    params = TransposeParams(*tiles, source_pitch, result_pitch, offset)
     config = (("T", TYPE_NAMES[dtype]),)
     kernel = Kernel("transpose.cuh", "transpose", TransposeParams, 2, config, 40)
     shared_bytes = offset + tile_columns * result_pitch + 2 * LINE

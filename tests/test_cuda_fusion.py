@@ -1,0 +1,96 @@
+"""What the CUDA kernels do in the launch that they make anyway."""
+
+import pytest
+import torch
+from support import HAS_GPU, assert_matches_oracle, emulating, torch_depthwise
+
+import fastdw
+from fastdw.backends import cuda
+from fastdw.backends.measuring import measured
+from fastdw.bench.samples import make_problem, public_function, random_sample
+from fastdw.problem import Options
+
+layouts = pytest.mark.parametrize("channels_last", [False, True])
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def where(request, fresh_plans):
+    with fastdw.backend("cuda") if request.param == "gpu" and HAS_GPU else emulating():
+        yield torch.device("cuda:0" if request.param == "gpu" else "cpu")
+
+
+@pytest.fixture
+def launches(where, monkeypatch):
+    """The name and the first two tensors of each launch."""
+    runtime, seen = cuda.runtime_for(where), []
+    load = runtime.load
+
+    def recording(launch):
+        run = load(launch)
+        return lambda reads, writes: (
+            seen.append((launch.kernel.function, *reads[:2])),
+            run(reads, writes),
+        )
+
+    monkeypatch.setattr(runtime, "load", recording)
+    return seen
+
+
+@layouts
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_depthwise_do_conv_is_one_launch(where, launches, channels_last, autocast):
+    input = torch.randn(2, 9, 11, 12, device=where).movedim(-1, 1)
+    input = input if channels_last else input.contiguous()
+    W, D = torch.randn(24, 1, 12, device=where), torch.randn(12, 9, 12, device=where) / 8
+    with torch.autocast(where.type, torch.float16, autocast):
+        output = fastdw.do_conv(input, W, D, 3, padding=1, groups=12)
+    assert [name for name, *_ in launches] == ["tiled_pass"]
+    weight = torch.ops.fastdw.do_compose(W, D, 12).view(24, 1, 3, 3)
+    expected = torch_depthwise(input.double(), weight.double(), padding=1)
+    assert (output - expected).abs().max() < (2e-2 if autocast else 1e-5)
+
+
+@layouts
+def test_a_whole_separable_block_is_one_launch(where, launches, channels_last):
+    options = Options("relu", True, "silu", True, "relu6")
+    problem = make_problem(
+        (2, 20, 9, 11), 3, 1, 1, 1, 1, 26,
+        dtype=torch.float16, channels_last=channels_last, device=where, options=options,
+    )  # fmt: skip
+    sample = random_sample(problem)
+    public_function(problem, sample)(sample.input)
+    assert [name for name, *_ in launches] == ["separable_forward"]
+    assert_matches_oracle(problem, sample)
+
+
+@layouts
+@pytest.mark.parametrize(("first", "in_place"), [(20, True), (21, False)])
+def test_a_slice_of_channels_is_read_where_it_lies(where, launches, channels_last, first, in_place):
+    problem = make_problem(
+        (3, 12, 14, 14), (1, 11), 1, (0, 5),
+        dtype=torch.bfloat16, channels_last=channels_last, device=where,
+    )  # fmt: skip
+    wide = random_sample(problem._replace(channels=48)).input.detach()
+    wide[:, :first] = wide[:, first + 12 :] = torch.nan
+    input = wide[:, first : first + 12].requires_grad_()
+    assert_matches_oracle(problem, random_sample(problem)._replace(input=input))
+    forward, backward = launches[0][1], launches[1][2]
+    assert [each.data_ptr() == input.data_ptr() for each in (forward, backward)] == [in_place] * 2
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("geometry", "dtype"),
+    [(((5, 22, 17, 30), 3, 1, 1), torch.float32), (((3, 6, 70, 61), 5, 2, 2, 1, 2), torch.float16)],
+)
+def test_the_forward_takes_the_statistics_of_its_output(where, channels_last, geometry, dtype):
+    problem = make_problem(*geometry, dtype=dtype, channels_last=channels_last, device=where)
+    sample = random_sample(problem)
+    sample.bias.data += 1000
+    output, moments = measured(lambda: public_function(problem, sample)(sample.input))
+    count, mean, squares = moments.double().unbind(-1)
+    variance, truth = torch.var_mean(output.double(), (0, 2, 3), correction=0)
+    assert count.sum(1).tolist() == [output[:, 0].numel()] * output.shape[1]
+    torch.testing.assert_close((count * mean).sum(1) / count.sum(1), truth, rtol=3e-7, atol=0)
+    spread = (squares + count * (mean - truth[:, None]) ** 2).sum(1) / count.sum(1)
+    torch.testing.assert_close(spread, variance, rtol=1e-4, atol=0)
