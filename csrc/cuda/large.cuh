@@ -116,7 +116,9 @@ FASTDW_INLINE void large_pass(const SlabParams& p, In<C> source, In<C> input, In
     stage(tile + p.parts);
     OwnedMover::synchronize();
     if (active) {
-      if constexpr (C::kNeedsBias) grad_bias += Engine::total(lane, own);
+      if constexpr (C::kLeavesSums) {
+        if (p.needs_bias) grad_bias += Engine::total(lane, own);
+      }
       if constexpr (C::kNeedsWeight) {
         Engine::correlate(lane, own, [&](int row, int column, float sum) {
           const Shared total = totals + (kTaps - 1 - row * C::kTapsAcross - column) * 4;
@@ -134,7 +136,7 @@ FASTDW_INLINE void large_pass(const SlabParams& p, In<C> source, In<C> input, In
     }
   }
 
-  if (!(C::kNeedsWeight || C::kNeedsBias) || !active) return;
+  if (!C::kLeavesSums || !active) return;
   partial += (i64(part) * p.source.shape.channel + channel) * (kTaps + 1);
   float shares[1] = {grad_bias};
   grad_bias = fold_lanes<32>(shares);

@@ -206,7 +206,7 @@ class Patch {
             }
           });
           // Windows overlap; each output counts in the patch that it lies over.
-          if (C::kNeedsBias && within(row + Rows::kOffset, Rows::kStep) &&
+          if (C::kNeedsWeight && within(row + Rows::kOffset, Rows::kStep) &&
               within(column + Columns::kOffset, Columns::kStep)) {
             for_each<kOutputs>([&](int o) { totals[o][kTaps] += grads[o]; });
           }

@@ -36,6 +36,7 @@ struct SlabParams {
   // The grid is slices x parts. Part n takes tiles n, n + parts and so on.
   Divisor slices, slabs_across, slabs_down;
   int parts, tiles;
+  int needs_bias;
 };
 
 // One thread's work on one tile.

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from fastdw.backends.cuda.source import CSRC, Kernel, fingerprint
 from fastdw.errors import BackendError, BackendMissingError
 
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+
+
+_building: dict[str, threading.Lock] = {}  # Threads that want one kernel compile it once.
 
 
 @cache
@@ -50,7 +54,10 @@ def build(kernel: Kernel, arch: int) -> Compiled:
         options.append("--no-cache")  # A hit in NVRTC's own cache comes without the log.
     source = kernel.source()
     key = repr((version(), options, fingerprint("cuda"), source))
-    log, _, cubin = cached(key, lambda: _compile(kernel.symbol, source, options)).partition(b"\0")
+    with _building.setdefault(key, threading.Lock()):
+        entry = cached(key, lambda: _compile(kernel.symbol, source, options))
+    _building.pop(key, None)
+    log, _, cubin = entry.partition(b"\0")
     return Compiled(cubin, re.search(rb"\b[1-9]\d* bytes stack frame", log) is not None)
 
 

@@ -163,7 +163,6 @@ def _option(
         "OwnedLayout": grad_input.layout,
         "kNeedsInput": needs_input,
         "kNeedsWeight": True,
-        "kNeedsBias": False,
         "kDepth": depth,
         "kOutputs": outputs,
         "kWarps": warps,

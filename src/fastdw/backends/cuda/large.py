@@ -278,7 +278,7 @@ def _option(
         "kBackward": needs is not None,
         "kNeedsResult": writes,
         "kNeedsWeight": correlates,
-        "kNeedsBias": sums,
+        "kLeavesSums": correlates or sums,
         "kActivation": CODES[None if needs else problem.options.activation],
         "kZeroBytes": zero_bytes,
         "kFilterOffset": filter_offset,
@@ -287,5 +287,5 @@ def _option(
     }
     kernel = Kernel("large.cuh", "large_pass", SlabParams, 6, tuple(config.items()), registers)
     divisors = map(divisor, (slices, columns.slabs, rows.slabs))
-    params = SlabParams._make((*grids, grids[1], *divisors, parts, tile_count))
+    params = SlabParams._make((*grids, grids[1], *divisors, parts, tile_count, sums))
     return cost, Launch(kernel, slices * parts, threads, shared_bytes, params, parts)

@@ -47,9 +47,7 @@ def searching_afresh() -> Iterator[list[Finding]]:
 def best(problem: Problem, candidates: Candidates) -> Plan:
     """The planner's choice, unless there is a search to run or one to recall."""
     default = next(iter(candidates.values()))()
-    if problem.device.type != "cuda" or _is_deterministic():
-        return default
-    return Searched(problem, candidates, default)
+    return Searched(problem, candidates, default) if problem.device.type == "cuda" else default
 
 
 class Searched(Plan):
@@ -84,10 +82,9 @@ class Searched(Plan):
     def _run(self, step: str, method: str, *arguments: Any) -> Any:
         plan = self._winners[step]
         if plan is None and _should_search():
-            if torch.cuda.is_current_stream_capturing():
+            if _is_capturing(self.problem.device):
                 return getattr(self._default, method)(*arguments)
-            with torch.cuda.device(self.problem.device):
-                plan = self._search(step, lambda each: getattr(each, method)(*arguments))
+            plan = self._search(step, lambda each: getattr(each, method)(*arguments))
         plan = self._winners[step] = plan or self._default
         if step == "forward":
             self._adopt(plan)
@@ -103,7 +100,7 @@ class Searched(Plan):
         return repr((gpu, software, self.problem[1:], [*self._plans], step))
 
     def _recall(self, step: str) -> Plan | None:
-        name = None if _findings is not None else disk.read(self._key(step))
+        name = None if _findings is not None or _is_deterministic() else disk.read(self._key(step))
         return None if name is None else self._plans[name.decode()]()
 
     def _search(self, step: str, call: Callable[[Plan], object]) -> Plan:
@@ -111,7 +108,10 @@ class Searched(Plan):
         with ThreadPoolExecutor() as pool:
             for plan in plans.values():
                 pool.submit(plan.prepare)
-        seconds = {name: _seconds(partial(call, plan)) for name, plan in plans.items()}
+        seconds = {
+            name: gpu_seconds(self.problem.device, partial(call, plan))
+            for name, plan in plans.items()
+        }
         winner = min(seconds, key=lambda name: seconds[name] * MARGIN ** (name != self._first))
         disk.write(self._key(step), winner.encode())
         if _findings is not None:
@@ -127,18 +127,24 @@ def _should_search() -> bool:
     return _findings is not None or (torch.backends.cudnn.benchmark and not _is_deterministic())
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    """GPU time. Infinite for a plan whose temporaries do not fit in memory."""
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def gpu_seconds(device: torch.device, call: Callable[[], object]) -> float:
+    """Infinite for a plan whose temporaries do not fit in memory."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     least = math.inf
     try:
         call()
         for _ in range(ROUNDS):
-            torch.cuda._sleep(HEAD_START_CYCLES)
-            start.record()
-            for _ in range(REPEATS):
-                call()
-            end.record()
+            with torch.cuda.device(device):
+                torch.cuda._sleep(HEAD_START_CYCLES)
+                start.record()
+                for _ in range(REPEATS):
+                    call()
+                end.record()
             end.synchronize()
             least = min(least, start.elapsed_time(end) / 1000 / REPEATS)
     except torch.OutOfMemoryError:

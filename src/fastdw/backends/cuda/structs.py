@@ -139,6 +139,7 @@ class SlabParams(NamedTuple):
     slabs_down: Divisor
     parts: int
     tiles: int
+    needs_bias: int
 
 
 class GeneralAxis(NamedTuple):

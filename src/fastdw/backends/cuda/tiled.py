@@ -157,7 +157,7 @@ def _option(
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
     config |= {"kBackward": needs is not None, "kStages": stages}
     if needs:
-        config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds, "kNeedsBias": needs.bias}
+        config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds}
     else:
         config |= {"kActivation": CODES[problem.options.activation], "kMeasures": extras.measures}
     kernel = Kernel(

@@ -1,0 +1,126 @@
+"""The timed search: when it runs, what it picks, and what it remembers."""
+
+import pytest
+import torch
+from support import assert_matches_oracle
+
+import fastdw
+from fastdw import dispatch
+from fastdw.backends import reference
+from fastdw.backends.cuda import search
+from fastdw.backends.cuda.candidates import candidates
+from fastdw.backends.cuda.emulator import Emulator
+from fastdw.bench.samples import make_problem, random_sample
+
+PROBLEM = make_problem((2, 4, 6, 6), 3)
+
+
+class Clock:
+    """Stands in for a GPU. Each plan says how long it takes."""
+
+    def __init__(self, monkeypatch, tmp_path):
+        self.ran, self.capturing, self.timed = [], False, 0
+        monkeypatch.setenv("FASTDW_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+        monkeypatch.setattr(search, "_is_capturing", lambda _: self.capturing)
+        monkeypatch.setattr(search, "gpu_seconds", self.seconds)
+
+    def seconds(self, device, call):
+        call()
+        self.timed += 1
+        return self.ran[-1][1]
+
+    def plan(self, **times):
+        def make(name):
+            plan = reference.Convolution(PROBLEM, groups=4)
+            plan.name = name
+            for step, seconds in zip(("forward", "backward"), times[name], strict=True):
+                setattr(plan, step, lambda *_, s=seconds: self.ran.append((name, s)))
+            return plan
+
+        makers = {name: lambda name=name: make(name) for name in times}
+        return search.Searched(PROBLEM, makers, make(next(iter(times))))
+
+    def winners(self, plan):
+        _, input, weights, bias = random_sample(PROBLEM)
+        plan.forward(input, weights, bias)
+        first = self.ran[-1][0]
+        plan.backward(input, input, weights, (True, True, True))
+        return first, self.ran[-1][0]
+
+
+TIMES = {"planned": (100, 100), "close": (99, 150), "torch": (120, 60)}
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path):
+    return Clock(monkeypatch, tmp_path)
+
+
+def benchmarking(**flags):
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True, **flags)
+
+
+def test_nothing_is_timed_by_default(clock):
+    assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
+    assert clock.timed == 0
+
+
+def test_each_pass_gets_its_clear_winner_and_later_processes_recall_it(clock):
+    with benchmarking():
+        plan = clock.plan(**TIMES)
+        assert clock.winners(plan) == clock.winners(plan) == ("planned", "torch")
+    assert clock.winners(clock.plan(**TIMES)) == ("planned", "torch")
+    assert clock.timed == 6
+
+
+def test_tuning_overrules_the_table(clock):
+    with benchmarking():
+        clock.winners(clock.plan(**TIMES))
+    with search.searching_afresh() as findings:
+        clock.winners(clock.plan(**TIMES | {"close": (50, 50)}))
+    assert [finding.winner for finding in findings] == ["close", "close"]
+    assert clock.winners(clock.plan(**TIMES)) == ("close", "close")
+
+
+def test_a_graph_capture_puts_the_search_off(clock):
+    with benchmarking():
+        plan, clock.capturing = clock.plan(**TIMES), True
+        assert clock.winners(plan) == ("planned", "planned")
+        assert clock.timed == 0
+        clock.capturing = False
+        assert clock.winners(plan) == ("planned", "torch")
+
+
+def test_deterministic_modes_ignore_the_search_and_the_table(clock):
+    with benchmarking():
+        clock.winners(clock.plan(**TIMES))
+    with benchmarking(deterministic=True):
+        assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
+    assert clock.timed == 6
+
+
+@pytest.mark.parametrize("pointwise", [0, 8])
+def test_a_forced_backend_is_never_left_for_torchs_convolution(pointwise):
+    problem = make_problem((2, 8, 9, 9), 3, pointwise=pointwise)
+    for forced in (False, True):
+        names = [make().name for make in candidates(problem, Emulator(), forced).values()]
+        assert any("torch" in name for name in names) != forced
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "geometry", [((4, 24, 19, 19), 5, 1, 2), ((4, 64, 9, 9), 3, 1, 1, 1, 1, 80)]
+)
+def test_every_candidate_is_right_and_the_search_times_them(geometry, monkeypatch, fresh_plans):
+    problem = make_problem(*geometry, dtype=torch.float16, channels_last=True, device="cuda")
+    monkeypatch.setattr(search.disk, "write", lambda *_: None)
+    with fastdw.backend("cuda"), search.searching_afresh() as findings:
+        assert_matches_oracle(problem)
+    assert [finding.step for finding in findings] == ["forward", "backward"]
+    assert all(0 < time < 1e-2 for finding in findings for time in finding.seconds.values())
+    for name in findings[0].seconds:
+        dispatch.clear_caches()
+        monkeypatch.setattr(search, "best", lambda _, found, name=name: found[name]())
+        with fastdw.backend("cuda"):
+            assert_matches_oracle(problem)
