@@ -336,6 +336,7 @@ def test_later_edits_take_effect():
         lambda model: setattr(model[0], "act", nn.Tanh()),
         lambda model: setattr(model[0], "skips", False),
         lambda model: setattr(model[0].bn2, "forward", lambda x: x * 3),
+        lambda model: setattr(model[1][2], "_conv_forward", lambda x, *rest: F.conv2d(-x, *rest)),
         lambda model: model[1][1].insert(1, nn.Softsign()),
         lambda model: setattr(model[1][0][2], "max_val", 0.5),
         lambda model: parametrizations.weight_norm(model[0].dw),
@@ -347,6 +348,15 @@ def test_later_edits_take_effect():
             edit(model)
         assert_same(*models, X.to(models[0][0].pw.weight.dtype))
     assert_same(models[0][1][1:], models[1][1][1:], X.double())
+
+
+@pytest.mark.parametrize("cls", [Block, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU6])
+def test_a_class_that_is_patched_later_is_obeyed(cls, monkeypatch):
+    plain, fast = twins(nn.Sequential(Block(), mobile()))
+    before, forward = fast.eval()(X), cls.forward
+    monkeypatch.setattr(cls, "forward", lambda self, x: forward(self, x).flip(1))
+    assert distance(fast(X), before) > 0.01
+    assert_same(plain, fast, X)
 
 
 def test_a_parametrised_depthwise_layer_runs_on_our_kernels():

@@ -57,6 +57,16 @@ def test_small_xception_and_its_variations(options):
     assert_same(fold(model), model, torch.randn(4, 1, 28, 28), 2e-3)
 
 
+def test_xception_compiles_as_one_graph():
+    model = xception(10, small=True, width=0.02, middle_blocks=1).eval()
+    input, graphs = torch.randn(2, 3, 16, 16), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        assert distance(compiled(input), fold(model)(input)) < 1e-5
+    (graph,) = graphs
+    assert sum("separable_conv" in str(node.target) for node in graph.graph.nodes) == 13
+
+
 def test_xception_fuses_its_units():
     found = notes(xception(small=True), torch.randn(2, 3, 32, 32))
     assert found["block4.rep.1.conv1"][1] == "with LeadingReLU, dense 1x1"

@@ -27,7 +27,8 @@ FAMILIES = """
     mobilenetv5_base mobileone_s0 mobilevit_xxs mvitv2_tiny nasnetalarge nextvit_small
     pit_ti_224 pnasnet5large pvt_v2_b0 rdnet_tiny repghostnet_050 repvit_m0_9 rexnet_100
     shvit_s1 starnet_s050 swiftformer_xs tiny_vit_5m_224 twins_pcpvt_small ese_vovnet19b_slim_dw
-    xception41 xcit_nano_12_p16_224
+    xception41 xcit_nano_12_p16_224 cspnext_tiny emo2_1m gcvit_xxtiny lcnetv2_small tinynext_t
+    vitamin_small_224
     tv:convnext_tiny tv:efficientnet_b0 tv:efficientnet_v2_s tv:maxvit_t tv:mnasnet0_5
     tv:mobilenet_v2 tv:mobilenet_v3_small
 """

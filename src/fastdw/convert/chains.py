@@ -9,6 +9,7 @@ at each call. Every other statement stays as it is, on its own line number.
 """
 
 import ast
+import inspect
 from collections import Counter
 from copy import deepcopy
 from types import FunctionType
@@ -19,7 +20,6 @@ import torch
 from fastdw import activations
 from fastdw.convert import source
 
-RUNNER = "_fastdw_run"
 _FUNCTIONS = [*activations.FUNCTIONS.items(), ("relu", torch.relu)]
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 _PLAIN_TESTS = (ast.BoolOp, ast.UnaryOp, ast.Compare, ast.Constant)
@@ -45,10 +45,12 @@ class _Statement(NamedTuple):
     node: ast.stmt
 
 
-def rewrite(owner: type, function: FunctionType) -> Rewritten | None:
+def rewrite(owner: type, name: str, function: FunctionType) -> Rewritten | None:
     """None if the method has no chain, or if its source cannot be had or trusted."""
     code = function.__code__
-    if not code.co_argcount or _INTROSPECTION.intersection(code.co_names):
+    if not code.co_argcount or inspect.isgeneratorfunction(function):
+        return None
+    if _INTROSPECTION.intersection(code.co_names):
         return None
     definition = source.definition(function)
     if definition is None:
@@ -61,7 +63,22 @@ def rewrite(owner: type, function: FunctionType) -> Rewritten | None:
     node.body = rewriter.block(node.body)
     if not rewriter.layers:
         return None
+    node.body.insert(0, _guard(name, node))
     return Rewritten(definition.compiled(), frozenset(rewriter.layers), members)
+
+
+def _guard(name: str, node: ast.FunctionDef) -> ast.stmt:
+    """Hands the call to the original class if its method has been patched."""
+    given = node.args
+    arguments = [each.arg for each in (*given.posonlyargs, *given.args)]
+    arguments += [f"*{given.vararg.arg}"] if given.vararg else []
+    arguments += [f"{each.arg}={each.arg}" for each in given.kwonlyargs]
+    arguments += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    call = f"{arguments[0]}._fastdw_original.{name}({', '.join(arguments)})"
+    guard = ast.parse(f"if {arguments[0]}._fastdw_is_stale({name!r}): return {call}").body[0]
+    for each in ast.walk(guard):
+        ast.copy_location(each, node.body[0])
+    return guard
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -232,7 +249,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _expression(self, chain: _Chain) -> ast.expr:
         self.layers.update(step.attr for step in chain.steps if isinstance(step, ast.Attribute))
-        runner = ast.Attribute(ast.Name(self._self, ast.Load()), RUNNER, ast.Load())
+        runner = ast.Attribute(ast.Name(self._self, ast.Load()), "_fastdw_run", ast.Load())
         steps = ast.Tuple([*chain.steps], ast.Load())
         return ast.Call(
             runner, [self.visit(chain.input), steps, *filter(None, [chain.residual])], []

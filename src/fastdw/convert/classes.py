@@ -43,8 +43,17 @@ def faster(cls: type) -> type | None:
     namespace = _overrides(cls)
     if not namespace:
         return None
-    own = {"_fastdw_original": cls, "__reduce_ex__": _reduce, "__doc__": cls.__doc__}
-    return type(cls)(cls.__name__, (cls,), {"__module__": __name__, **own, **namespace})
+    namespace |= {
+        "__module__": __name__,
+        "__doc__": cls.__doc__,
+        "__reduce_ex__": _reduce,
+        "_fastdw_original": cls,
+        "_fastdw_replaced": {name: getattr(cls, name) for name in namespace if "forward" in name},
+        "_fastdw_is_stale": _is_stale,
+    }
+    subclass = type(cls)(cls.__name__, (cls,), namespace)
+    kinds.class_kind(subclass)  # Notes its `forward`.
+    return subclass
 
 
 def methods(cls: type) -> Iterator[tuple[str, FunctionType]]:
@@ -66,6 +75,11 @@ def _reduce(self: Any, protocol: int) -> Any:
     if "_fastdw_original" not in vars(type(self)):
         return object.__reduce_ex__(self, protocol)
     return revive, (self._fastdw_original,), self.__getstate__()
+
+
+def _is_stale(self: Any, method: str) -> bool:
+    """Whether the original class's method has been patched since, and so must run instead."""
+    return getattr(self._fastdw_original, method) is not self._fastdw_replaced[method]
 
 
 def _may_subclass(cls: Any) -> bool:
@@ -103,7 +117,7 @@ def _rewritten(cls: type) -> dict[str, Any]:
     found = {
         name: rewritten
         for name, function in methods(cls)
-        if "forward" in name and (rewritten := chains.rewrite(cls, function))
+        if "forward" in name and (rewritten := chains.rewrite(cls, name, function))
     }
     if not found:
         return {}
@@ -112,23 +126,25 @@ def _rewritten(cls: type) -> dict[str, Any]:
         "_fastdw_kind": kinds.MEMBERS if members else None,
         "_fastdw_members": members,
         "_fastdw_layers": frozenset().union(*(each.layers for each in found.values())),
-        chains.RUNNER: staticmethod(runner.run),
+        "_fastdw_run": staticmethod(runner.run),
         **{name: each.function for name, each in found.items()},
     }
 
 
-def _sequence(self: nn.Sequential, input: Any) -> Any:
+def _sequence(self: Any, input: Any) -> Any:
+    if _is_stale(self, "forward"):
+        return self._fastdw_original.forward(self, input)
     return runner.run(input, [*self._modules.values()])
 
 
 def _norm_act(self: Any, x: Any) -> Any:
-    if not runner.is_fusable(x):
+    if not runner.is_fusable(x) or _is_stale(self, "forward"):
         return self._fastdw_original.forward(self, x)
     return runner.run_after(x, [kinds.NORM], [self], [self.act, self.drop], None)
 
 
 def _same(self: Any, x: Any) -> Any:
-    if not runner.is_fusable(x):
+    if not runner.is_fusable(x) or _is_stale(self, "forward"):
         return self._fastdw_original.forward(self, x)
     weight = self.weight  # Once only: it may be parametrised.
     if not runner.takes(self, weight, x):

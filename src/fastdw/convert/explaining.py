@@ -172,7 +172,7 @@ def _why_torch(layer: nn.Module) -> str:
         return "only 1-D and 2-D convolutions have kernels"
     if not is_depthwise(layer):
         return "not depthwise"
-    if "forward" in vars(layer):
+    if kinds.is_patched(layer):
         return "its forward has been replaced"
     if classes.original(cls) is not cls:
         return "its input or weight is of a kind that torch keeps"

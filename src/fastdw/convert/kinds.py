@@ -52,7 +52,9 @@ _NAMED = {
     "timm.layers.drop.DropPath": _DROP_PATH,
     "torchvision.ops.stochastic_depth.StochasticDepth": _DROPOUT,
 }
-_known: dict[type, str | None] = dict(_EXACT)
+_known: dict[type, tuple[str | None, Any, Any]] = {
+    cls: (kind, cls, getattr(cls, "forward", None)) for cls, kind in _EXACT.items()
+}
 
 
 class LeadingReLU(nn.ReLU):
@@ -72,15 +74,19 @@ def keeps(cls: type, base: type, *methods: str) -> bool:
     )
 
 
-def class_kind(cls: type) -> str | None:
+def class_kind(cls: Any) -> str | None:
+    """None too once someone has patched the `forward` that the class had when first seen."""
     if cls not in _known:
         if "_fastdw_kind" in vars(cls):
-            _known[cls] = vars(cls)["_fastdw_kind"]
+            kind = cls._fastdw_kind
         elif keeps(cls, nn.Sequential, "forward", "__iter__"):
-            _known[cls] = SEQUENCE
+            kind = SEQUENCE
         else:
-            _known[cls] = _NAMED.get(full_name(cls))
-    return _known[cls]
+            kind = _NAMED.get(full_name(cls))
+        owner = vars(cls).get("_fastdw_original", cls)
+        _known[cls] = kind, owner, kind and owner.forward
+    kind, owner, forward = _known[cls]
+    return kind if not forward or owner.forward is forward else None
 
 
 # What `torch.compiler.assume_constant_result` does, without its import of the whole compiler.
@@ -94,7 +100,7 @@ def kind_of(step: Any) -> str | None:
         return None
     if kind == _WORD:
         return JOIN if step in JOINS else step.rstrip("_")
-    if not is_unhooked(step) or "forward" in step.__dict__ or step._compiled_call_impl is not None:
+    if not is_unhooked(step) or is_patched(step) or step._compiled_call_impl is not None:
         return None
     if kind == _DROPOUT:
         return NOTHING if step.p == 0 or not step.training else None
@@ -105,6 +111,10 @@ def kind_of(step: Any) -> str | None:
     if kind == "gelu" and step.__dict__.get("approximate", "none") != "none":
         return None
     return kind
+
+
+def is_patched(layer: nn.Module) -> bool:
+    return "forward" in layer.__dict__ or "_conv_forward" in layer.__dict__
 
 
 def is_in_place(activation: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastdw.convert import classes
+from fastdw.convert import classes, kinds
 from fastdw.convert.accelerating import CONVOLUTIONS, Model, check_model, own_layers
 from fastdw.convert.replacing import become
 from fastdw.errors import ArgumentError
@@ -60,7 +60,7 @@ def _why_not(conv: Any, owners: Counter[int]) -> str | None:
         return f"{cls.__name__} is not a plain Conv1d or Conv2d"
     if parametrize.is_parametrized(conv) or type(conv.weight) is not nn.Parameter:
         return "the weight is parametrised, pruned or of a special type"
-    if not is_unhooked(conv) or "forward" in vars(conv):
+    if not is_unhooked(conv) or kinds.is_patched(conv):
         return "hooks or a replaced forward may rely on the layer's type"
     if conv._modules or conv._buffers or len(conv._parameters) > 2:
         return "it holds more than a weight and a bias"

@@ -112,7 +112,7 @@ def advance(layers: list[Any], i: int, kinds: Kinds, x: Any, residual: Any) -> A
         return fused
     if kind == NORM:  # Without the children that a subclass would call.
         return nn.modules.batchnorm._BatchNorm.forward(layer, x), i + 1
-    return _call(layer, x, residual), i + 1
+    return layer.forward(x) if kind == DENSE else _call(layer, x, residual), i + 1
 
 
 def _run_known(x: Any, kinds: Kinds, layers: list[Any], residual: Any) -> Any:
