@@ -1,0 +1,81 @@
+"""The depthwise plans: which kernel takes a problem, and the passes of the stencil kernel."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastdw.backends.composed import composed
+from fastdw.backends.plan import Gradients, Plan
+from fastdw.backends.triton import banded, patches, stencil
+from fastdw.backends.triton.general import General
+from fastdw.backends.triton.patches import Pass
+from fastdw.backends.triton.runtime import Runner
+from fastdw.backends.triton.steps import Finish, Lazy
+from fastdw.problem import Problem
+
+
+def plan(problem: Problem) -> Plan:
+    if banded.takes(problem):
+        return composed(problem, banded.Banded)
+    if patches.takes(problem):
+        return Stencil(problem)
+    return composed(problem, General)
+
+
+class Stencil(Lazy):
+    """It fuses both activations into both passes."""
+
+    name = "triton:stencil"
+
+    def prepare(self) -> None:
+        options = self.problem.options
+        self.once(self._forward, options.keeps_preactivation)
+        self.once(self._backward, True, True, False, options.activation is not None)
+
+    def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        output = self.new_output(input)
+        self.once(self._forward, False)(input, weights[0], bias, None, None, output, None)
+        return output
+
+    def forward_keeping(
+        self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        output, kept = self.new_output(input), self.new_output(input)
+        self.once(self._forward, True)(input, weights[0], bias, None, kept, output, None)
+        return output, kept
+
+    def backward(
+        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+    ) -> Gradients:
+        return self.backward_activated(grad_output, None, input, weights, needs)
+
+    def backward_activated(
+        self,
+        grad_output: Tensor,
+        kept: Tensor | None,
+        input: Tensor,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> Gradients:
+        grads = self.new_gradients(weights, needs)
+        if any(needs):
+            run, finish = self.once(self._backward, *needs, kept is not None)
+            sums = finish and finish.new_sums(input)
+            run(grad_output, weights[0], None, input, kept, grads[0], sums)
+            if finish:
+                finish.run(sums, *grads[1:])
+        return grads
+
+    def _forward(self, keeps: bool) -> Runner:
+        return self._pass(Pass(keeps=keeps))[0]
+
+    def _backward(
+        self, to_input: bool, to_weight: bool, to_bias: bool, keeps: bool
+    ) -> tuple[Runner, Finish | None]:
+        return self._pass(Pass(True, to_input, to_weight or to_bias, to_bias, keeps))
+
+    def _pass(self, work: Pass) -> tuple[Runner, Finish | None]:
+        problem = self.problem
+        launch = stencil.launch(patches.cheapest(problem, work), self.gpu)
+        shape = launch.sizes[-1], problem.depthwise_channels, problem.taps
+        return self.load(launch), Finish(problem, *shape) if work.sums else None

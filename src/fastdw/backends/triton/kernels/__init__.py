@@ -1,0 +1,1 @@
+"""The Triton kernels. Each takes pointers, then sizes, then `K`, which holds its constants."""

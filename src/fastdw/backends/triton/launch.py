@@ -1,0 +1,44 @@
+"""A kernel launch, described without Triton."""
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+
+from fastdw.problem import Axis
+
+
+class Gpu(NamedTuple):
+    """What the tile rules know about a device."""
+
+    processors: int
+    warp: int = 32
+
+
+class Constants(SimpleNamespace):
+    """A kernel's `K`: numbers, strings, tuples of them and further `Constants`."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+class Launch(NamedTuple):
+    kernel: str  # Its module in `kernels` and its name, such as "banded.spread".
+    programs: int
+    pointers: tuple[torch.dtype, ...]
+    sizes: tuple[int, ...]
+    constants: Constants
+    reach: int  # No offset or index that matters is larger.
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it needs 64-bit offsets. A tile may overhang its tensor."""
+        return self.reach >= 2**31 - 2**24
+
+
+def window(axis: Axis) -> Constants:
+    return Constants(
+        taps=axis.taps, stride=axis.stride, dilation=axis.dilation, padding=axis.padding
+    )

@@ -1,0 +1,21 @@
+"""Which of the Triton plans takes a problem."""
+
+from fastdw.backends import reference
+from fastdw.backends.matmul import Matmul
+from fastdw.backends.plan import Plan
+from fastdw.backends.triton import depthwise
+from fastdw.backends.unfused import Unfused
+from fastdw.errors import BackendError
+from fastdw.problem import Problem
+
+
+def plan(problem: Problem, forced: bool) -> Plan:
+    first = depthwise.plan(problem.depthwise)
+    if not forced and first.name.startswith("triton:general"):
+        raise BackendError("only its general kernels take this filter, and they tile nothing")
+    if not problem.pointwise:
+        return first
+    # Only 16-bit pixel rows are a plain matrix product; torch's 1x1 kernels cover the rest.
+    plain = problem.channels_last and problem.dtype.itemsize == 2
+    pointwise = Matmul(problem) if forced or plain else reference.pointwise(problem)
+    return Unfused(problem, first, pointwise)

@@ -1,0 +1,53 @@
+"""The constants behind every choice of tile, and the arithmetic that the rules share."""
+
+import math
+
+from fastdw.problem import Problem
+
+THREADS = 128  # Of a stencil program.
+STENCIL_TAPS = 49  # The most that stay in registers.
+REGISTERS = 208  # The most that a stencil thread is estimated to need.
+PRODUCTS = 640  # The most that one step unrolls, which bounds the time to compile.
+LATENCY = 900  # Cycles that a step waits for its loads.
+WAVES = 4  # Programs of a launch, over those that the GPU holds at a time.
+SUM_WAVES = 2  # The same where each program leaves partial sums.
+CHANNEL_BLOCK = 64  # The widest, in channels_last.
+
+BAND_ROWS = 128  # Image rows in a banded product.
+BAND_STAGES = 3
+
+FUSED_OUTPUTS = 256  # The most pointwise outputs that are fused.
+FUSED_TAPS = 9
+FUSED_PIXELS = 128
+FUSED_CHANNELS = 32
+FUSES_PLANES = False  # Whether NCHW is fused, whose shifted loads are one element wide.
+
+VECTOR_BYTES = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def vector(problem: Problem, *counts: int) -> int:
+    """The most elements in one access that divide all the counts."""
+    return math.gcd(VECTOR_BYTES // problem.dtype.itemsize, *counts)
+
+
+def channel_block(channels: int, widest: int, least: int = 16) -> int:
+    """The widest block that leaves at most an eighth of the lanes idle."""
+    block = min(widest, power_of_two(channels))
+    while block > least and ceil_div(channels, block) * block * 7 > channels * 8:
+        block //= 2
+    return block
+
+
+def reach(problem: Problem) -> int:
+    """A bound on the offsets into any of the problem's tensors, padding included."""
+    pixels = math.prod(axis.size + axis.padding + axis.padding_end for axis in problem.axes)
+    channels = max(problem.depthwise_channels, problem.pointwise)
+    return max(problem.batch * pixels, problem.pointwise) * channels
