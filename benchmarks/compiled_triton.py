@@ -43,6 +43,7 @@ def launches(problem: Problem, target: str) -> list[Launch]:
     found: list[Launch] = []
     with (
         mock.patch.object(runtime, "gpu", lambda _: TARGETS[target][1]),
+        mock.patch.object(runtime, "registers", lambda *_: 0),
         mock.patch.object(runtime, "load", lambda launch, _: found.append(launch) or print),
     ):
         planner.plan(problem, forced=True).prepare()

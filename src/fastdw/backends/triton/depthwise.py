@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastdw.backends.composed import composed
 from fastdw.backends.plan import Gradients, Plan
-from fastdw.backends.triton import banded, patches, stencil
+from fastdw.backends.triton import banded, patches, runtime, stencil
 from fastdw.backends.triton.general import General
 from fastdw.backends.triton.patches import Pass
 from fastdw.backends.triton.runtime import Runner
@@ -76,6 +76,8 @@ class Stencil(Lazy):
 
     def _pass(self, work: Pass) -> tuple[Runner, Finish | None]:
         problem = self.problem
-        launch = stencil.launch(patches.cheapest(problem, work), self.gpu)
+        patch = patches.cheapest(problem, work)
+        registers = runtime.registers(stencil.launch(patch, self.gpu), problem.device)
+        launch = stencil.launch(patch, self.gpu, registers)
         shape = launch.sizes[-1], problem.depthwise_channels, problem.taps
         return self.load(launch), Finish(problem, *shape) if work.sums else None

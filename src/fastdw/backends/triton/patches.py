@@ -108,6 +108,13 @@ class Patch(NamedTuple):
         return self.rows.products * self.columns.products * (self.work.writes + self.work.sums)
 
     @property
+    def accesses(self) -> tuple[int, int]:
+        """The loads and the stores of a step."""
+        targets = self.rows.targets * len(self.target_pieces)
+        sources = self.rows.advance * len(self.source_pieces)
+        return sources + targets * self.reads_input, targets * self.work.writes
+
+    @property
     def registers(self) -> int:
         """An estimate: filters and their sums, the window, loads in flight, and addresses."""
         problem, work, rows, columns = self.problem, self.work, self.rows, self.columns
@@ -117,21 +124,13 @@ class Patch(NamedTuple):
         loaded += rows.targets * columns.targets * self.reads_input
         packed = (self.depth if problem.channels_last else self.vectors[0]) > 1
         loaded //= 2 if packed and problem.dtype.itemsize == 2 else 1
-        addresses = 28 + 12 * work.backward + (0 if problem.channels_last else 10 * self.depth)
-        return (taps + window + loaded) * self.depth + addresses
-
-    @property
-    def resident(self) -> int:
-        """The warps that a processor with 64K registers holds."""
-        return 4 * min(512 // self.registers, 12)
+        return (taps + window + loaded + 8) * self.depth + 16 + 8 * work.backward
 
     @property
     def cycles(self) -> float:
         """Of a processor, for each element: the busier of issue and L1, plus unhidden latency."""
-        problem, work, rows, columns = self.problem, self.work, self.rows, self.columns
-        loads = rows.advance * len(self.source_pieces)
-        loads += rows.targets * len(self.target_pieces) * self.reads_input
-        stores = rows.targets * len(self.target_pieces) * work.writes
+        problem, rows, columns = self.problem, self.rows, self.columns
+        loads, stores = self.accesses
         targets, size = rows.targets * columns.targets, problem.dtype.itemsize
         if problem.channels_last:
             lines = max(self.depth * size / 4, 1)
@@ -143,7 +142,7 @@ class Patch(NamedTuple):
             loads, stores = loads * self.depth, stores * self.depth
         moves = rows.sources * columns.sources + targets * (1 + self.reads_input)
         issue = ((self.products + moves) * self.depth + 4 * (loads + stores) + 30) / 4
-        busy = max(issue, traffic) + tiles.LATENCY / self.resident
+        busy = max(issue, traffic) + tiles.LATENCY / tiles.resident_warps(self.registers)
         patches = rows.count * columns.count if problem.dims == 2 else 1 / columns.targets
         return busy * patches / self.depth
 
@@ -159,7 +158,9 @@ def takes(problem: Problem) -> bool:
 
 
 def cheapest(problem: Problem, work: Pass) -> Patch:
-    return min(filter(_fits, _patches(problem, work)), key=lambda patch: patch.cycles)
+    fitting = list(filter(_fits, _patches(problem, work)))
+    most = max(tiles.ACCESSES, 3 * sum(fitting[0].accesses) // 2)
+    return min((p for p in fitting if sum(p.accesses) <= most), key=lambda patch: patch.cycles)
 
 
 def _fits(patch: Patch) -> bool:

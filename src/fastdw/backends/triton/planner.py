@@ -3,7 +3,7 @@
 from fastdw.backends import reference
 from fastdw.backends.matmul import Matmul
 from fastdw.backends.plan import Plan
-from fastdw.backends.triton import depthwise
+from fastdw.backends.triton import depthwise, separable
 from fastdw.backends.unfused import Unfused
 from fastdw.errors import BackendError
 from fastdw.problem import Problem
@@ -18,4 +18,8 @@ def plan(problem: Problem, forced: bool) -> Plan:
     # Only 16-bit pixel rows are a plain matrix product; torch's 1x1 kernels cover the rest.
     plain = problem.channels_last and problem.dtype.itemsize == 2
     pointwise = Matmul(problem) if forced or plain else reference.pointwise(problem)
-    return Unfused(problem, first, pointwise)
+    unfused = Unfused(problem, first, pointwise)
+    if not separable.takes(problem):
+        return unfused
+    bare = problem.depthwise._replace(options=problem.depthwise.options.without("activation"))
+    return separable.Fused(problem, depthwise.plan(bare), unfused)

@@ -44,6 +44,11 @@ def load(launch: Launch, device: torch.device) -> Runner:
     return _direct(launch, _loaded(_code_of(launch), device), device.index)
 
 
+def registers(launch: Launch, device: torch.device) -> int:
+    """Of one thread. Zero in the interpreter."""
+    return 0 if INTERPRETED else _loaded(_code_of(launch), device).n_regs
+
+
 def compiled(launch: Launch, target: GPUTarget) -> Any:
     """Needs no GPU. Every pointer is taken to be aligned, and no size is specialised."""
     kernel = _kernel(launch.kernel)

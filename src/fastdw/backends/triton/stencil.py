@@ -9,8 +9,8 @@ from fastdw.backends.triton.tiles import ceil_div
 from fastdw.problem import Axis
 
 
-def launch(patch: Patch, gpu: Gpu) -> Launch:
-    """Its last size is the number of parts."""
+def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
+    """Its last size is the number of parts. `registers` replaces the patch's estimate."""
     problem, work, rows, columns, _ = patch
     constants = _constants(patch)
     strips = columns.count * columns.pitch
@@ -18,7 +18,8 @@ def launch(patch: Patch, gpu: Gpu) -> Launch:
     walks = ceil_div(lanes, constants.tile) * rows.pitch
 
     # Cut the walks until the GPU is full, but not so short that the shared rows dominate.
-    resident = gpu.processors * max(patch.resident * 32 // tiles.THREADS, 1)
+    warps = tiles.resident_warps(registers or patch.registers)
+    resident = gpu.processors * max(warps * 32 // tiles.THREADS, 1)
     waves = tiles.SUM_WAVES if work.sums else tiles.WAVES
     slots = max(resident * waves // constants.blocks, 1)
     shortest = min(ceil_div(3 * (rows.sources - rows.advance) + 1, rows.advance), rows.count)

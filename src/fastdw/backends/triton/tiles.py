@@ -6,8 +6,9 @@ from fastdw.problem import Problem
 
 THREADS = 128  # Of a stencil program.
 STENCIL_TAPS = 49  # The most that stay in registers.
-REGISTERS = 208  # The most that a stencil thread is estimated to need.
+REGISTERS = 220  # The most that a stencil thread is estimated to need.
 PRODUCTS = 640  # The most that one step unrolls, which bounds the time to compile.
+ACCESSES = 36  # Likewise its loads and stores, unless even the smallest patch has about as many.
 LATENCY = 900  # Cycles that a step waits for its loads.
 WAVES = 4  # Programs of a launch, over those that the GPU holds at a time.
 SUM_WAVES = 2  # The same where each program leaves partial sums.
@@ -17,10 +18,12 @@ BAND_ROWS = 128  # Image rows in a banded product.
 BAND_STAGES = 3
 
 FUSED_OUTPUTS = 256  # The most pointwise outputs that are fused.
+FUSED_BACKWARD_OUTPUTS = 128
 FUSED_TAPS = 9
-FUSED_PIXELS = 128
-FUSED_CHANNELS = 32
-FUSES_PLANES = False  # Whether NCHW is fused, whose shifted loads are one element wide.
+FUSED_THREADS = 256
+FUSED_BLOCK = 64  # The most channels in a tile of the intermediate.
+FUSED_ELEMENTS = 4096  # Of that tile.
+FUSED_TOTALS = 16384  # The most outputs of a program.
 
 VECTOR_BYTES = 16
 
@@ -44,6 +47,11 @@ def channel_block(channels: int, widest: int, least: int = 16) -> int:
     while block > least and ceil_div(channels, block) * block * 7 > channels * 8:
         block //= 2
     return block
+
+
+def resident_warps(registers: int) -> int:
+    """How many a processor with 64K registers holds."""
+    return 4 * max(min(64 // ceil_div(registers, 8), 12), 1)
 
 
 def reach(problem: Problem) -> int:

@@ -6,8 +6,13 @@ from fastdw.backends.triton.kernels.language import inline
 
 
 @inline
+def _relu(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+
+
+@inline
 def _clamp(z: tl.tensor) -> tl.tensor:
-    return tl.where(z < 0.0, 0.0, tl.where(z > 6.0, 6.0, z))
+    return tl.minimum(_relu(z), 6.0, tl.PropagateNan.ALL)
 
 
 @inline
@@ -24,7 +29,7 @@ def _normal_below(z: tl.tensor) -> tl.tensor:
 def activate(z: tl.tensor, name: tl.constexpr) -> tl.tensor:
     """Each maps zero to zero, so padding stays padding."""
     if name == "relu":
-        z = tl.where(z < 0.0, 0.0, z)
+        z = _relu(z)
     elif name == "relu6":
         z = _clamp(z)
     elif name == "silu":

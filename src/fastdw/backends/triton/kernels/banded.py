@@ -87,8 +87,8 @@ def convolve(
         sizes = (batch, height, width, out_height, out_width)
         _redo(source, weight, start, target, first, left, channel, sizes, K)
     else:
-        target += (plane * out_height + row) * out_width + left + n
-        write(target, total + start, (image < batch) & (left + n < out_width))
+        at = (plane * out_height + row) * out_width + left + n
+        write(target + at, total + start, (image < batch) & (left + n < out_width))
 
 
 @inline

@@ -71,8 +71,13 @@ def stencil(
 
         window = (zeros,)  # A loop cannot carry an empty tuple.
         top = phase + first * (K.rows.advance * K.rows.pitch) + K.rows.first
-        for j in tl.static_range(K.rows.shared):
-            window += _source_row(sources, top + j * K.rows.pitch, source_size, K)
+        for _ in tl.static_range(K.rows.shared * K.source.columns):
+            window += (zeros,)
+        if K.rows.shared > 0:
+            # Left for LLVM to unroll: Triton's time to compile grows fast with each access.
+            for line in loop(0, K.rows.shared):
+                loaded = _source_row(sources, top + line * K.rows.pitch, source_size, K)
+                window = window[:1] + window[1 + K.source.columns :] + loaded
         for step in loop(first, tl.minimum(first + chunk_steps, steps)):
             # Every load comes before the first use, so that all are in flight together.
             top = phase + step * (K.rows.advance * K.rows.pitch) + K.rows.first
