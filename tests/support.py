@@ -44,7 +44,8 @@ def emulating(gpu=SMALL_GPU):
 
 
 def is_emulated(device):
-    return device == "cpu" and dispatch.forced_backend() == "cuda"
+    """Whether a GPU backend is running on the CPU, in the emulator or in Triton's interpreter."""
+    return device == "cpu" and dispatch.forced_backend() in ("cuda", "triton")
 
 
 def assert_matches_oracle(problem, sample=None):

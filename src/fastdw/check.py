@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from fastdw import dispatch, oracle
-from fastdw.backends import cuda
+from fastdw.backends import cuda, triton
 from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.bench.samples import (
     DTYPES,
@@ -47,6 +47,7 @@ OPTIONS = {
     "3x3": [Options("relu", activation="silu"), Options(D=Factors((3, 3), 12))],
     "separable, narrow": [Options("gelu", True, "hardswish", True, "relu6")],
 }
+_DEVICES = {"cuda": cuda.device_type, "triton": triton.device_type}
 
 
 def allows_tf32(problem: Problem) -> bool:
@@ -85,7 +86,7 @@ def run(backends: Sequence[str], dtypes: Sequence[str], layouts: Sequence[str]) 
         if name == "torch":
             print("  fp32 on the CPU only: elsewhere torch does not promise fp32 accumulation")
         with dispatch.backend(name):
-            passed += _check_backend(cuda.device_type() if name == "cuda" else "cpu", held, layouts)
+            passed += _check_backend(_DEVICES[name]() if name in _DEVICES else "cpu", held, layouts)
     print(f"{sum(passed)} of {len(passed)} cases match the float64 oracle")
     return bool(passed) and all(passed) and not missing
 

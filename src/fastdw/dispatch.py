@@ -4,7 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import TypeVar
@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fastdw.backends import cpu, cuda, reference
+from fastdw.backends import cpu, cuda, reference, triton
 from fastdw.backends.composer import Composer
 from fastdw.backends.plan import Gradients, Plan, laid_out, unaliased
 from fastdw.composition import Composition
@@ -20,7 +20,7 @@ from fastdw.errors import BackendError, BackendMissingError
 from fastdw.memo import Memo, guard
 from fastdw.problem import PLAIN, Options, Problem, Window, check_tensor, describe
 
-BACKENDS = {"cuda": cuda, "cpu": cpu, "torch": reference}
+BACKENDS = {"cuda": cuda, "triton": triton, "cpu": cpu, "torch": reference}
 CACHE_ENTRIES = 4096
 Chosen = TypeVar("Chosen")
 
@@ -31,7 +31,7 @@ calls: Memo["Call"] = Memo(CACHE_ENTRIES)
 
 @contextmanager
 def backend(name: str | None) -> Iterator[None]:
-    """Forces "cuda", "cpu" or "torch" in every thread; None restores the planner's choice.
+    """Forces "cuda", "triton", "cpu" or "torch" in every thread; None restores the planner.
 
     A call that the backend cannot run raises `BackendError` and never falls back.
     """
@@ -229,7 +229,7 @@ def _composer(composition: Composition, forced: str | None) -> Composer:
 def _choose(
     device: torch.device, forced: str | None, ask: Callable[[ModuleType, bool], Chosen]
 ) -> Chosen:
-    """Asks the forced backend, or else the device's own and then torch's."""
+    """Asks the forced backend, or else the device's own, Triton in place of cuda, and torch's."""
     if forced is not None:
         _check_name(forced, "FASTDW_BACKEND")
         try:
@@ -240,11 +240,23 @@ def _choose(
     try:
         if name in BACKENDS:
             return ask(BACKENDS[name], False)
-    except BackendMissingError as error:
-        _warn_once(f"fastdw is using torch's convolution in place of its {name} kernels: {error}")
-    except BackendError:
-        pass
+    except BackendError as error:
+        if name == "cuda" and not _has_cuda_runtime(device):
+            with suppress(BackendError):
+                return ask(triton, False)
+        if isinstance(error, BackendMissingError):
+            _warn_once(
+                f"fastdw is using torch's convolution in place of its {name} kernels: {error}"
+            )
     return ask(reference, False)
+
+
+def _has_cuda_runtime(device: torch.device) -> bool:
+    try:
+        cuda.runtime_for(device)
+    except BackendError:
+        return False
+    return True
 
 
 def like_parameter(grad: Tensor | None, parameter: Tensor) -> Tensor | None:

@@ -5,7 +5,9 @@ from types import ModuleType
 
 import torch
 
+from fastdw.backends.composer import Composer, require_composer_support
 from fastdw.backends.plan import Plan, require_kernel_support
+from fastdw.composition import Composition
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.problem import Problem
 
@@ -20,6 +22,12 @@ def device_type() -> str:
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, device_type())
     return _module("planner").plan(problem, forced)
+
+
+def composer(composition: Composition) -> Composer:
+    require_composer_support(composition, device_type())
+    _module("runtime").gpu(composition.device)
+    return _module("compose").TritonComposer(composition)
 
 
 def status() -> str:

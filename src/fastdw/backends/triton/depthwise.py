@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastdw.backends.composed import composed
 from fastdw.backends.plan import Gradients, Plan
-from fastdw.backends.triton import banded, patches, runtime, stencil
+from fastdw.backends.triton import banded, patches, runtime, stencil, tiles
 from fastdw.backends.triton.general import General
 from fastdw.backends.triton.patches import Pass
 from fastdw.backends.triton.runtime import Runner
@@ -22,26 +22,35 @@ def plan(problem: Problem) -> Plan:
     return composed(problem, General)
 
 
+def composing(problem: Problem) -> Plan | None:
+    """A forward that composes DO-Conv's filters itself, where that is less work than a launch."""
+    D = problem.options.D
+    if D is None or problem.pointwise or D.depth * problem.taps > tiles.COMPOSED_PRODUCTS:
+        return None
+    return Stencil(problem) if patches.takes(problem) else None
+
+
 class Stencil(Lazy):
-    """It fuses both activations into both passes."""
+    """Both passes fuse both activations. With a D it has only a forward, which composes."""
 
     name = "triton:stencil"
 
     def prepare(self) -> None:
         options = self.problem.options
         self.once(self._forward, options.keeps_preactivation)
-        self.once(self._backward, True, True, False, options.activation is not None)
+        if options.D is None:
+            self.once(self._backward, True, True, False, options.activation is not None)
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         output = self.new_output(input)
-        self.once(self._forward, False)(input, weights[0], bias, None, None, output, None)
+        self.once(self._forward, False)(input, *_factors(weights), bias, None, None, output, None)
         return output
 
     def forward_keeping(
         self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         output, kept = self.new_output(input), self.new_output(input)
-        self.once(self._forward, True)(input, weights[0], bias, None, kept, output, None)
+        self.once(self._forward, True)(input, *_factors(weights), bias, None, kept, output, None)
         return output, kept
 
     def backward(
@@ -61,7 +70,7 @@ class Stencil(Lazy):
         if any(needs):
             run, finish = self.once(self._backward, *needs, kept is not None)
             sums = finish and finish.new_sums(input)
-            run(grad_output, weights[0], None, input, kept, grads[0], sums)
+            run(grad_output, weights[0], None, None, input, kept, grads[0], sums)
             if finish:
                 finish.run(sums, *grads[1:])
         return grads
@@ -81,3 +90,7 @@ class Stencil(Lazy):
         launch = stencil.launch(patch, self.gpu, registers)
         shape = launch.sizes[-1], problem.depthwise_channels, problem.taps
         return self.load(launch), Finish(problem, *shape) if work.sums else None
+
+
+def _factors(weights: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return weights[0], weights[1] if len(weights) == 2 else None

@@ -48,7 +48,9 @@ class General(Lazy):
         pixels = problem.batch * (height.size * width.size if backward else height.out * width.out)
         programs = ceil_div(pixels, constants.tile) * constants.blocks
         pointers, reach = (problem.dtype,) * 4, tiles.reach(problem)
-        return self.load(Launch("general.convolve", programs, pointers, self._sizes, constants, reach))
+        return self.load(
+            Launch("general.convolve", programs, pointers, self._sizes, constants, reach)
+        )
 
     def _correlation(self) -> tuple[Runner, Finish]:
         problem, constants = self.problem, self._constants(False)

@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 from fastdw.backends.triton.kernels.language import INTERPRETED
 from fastdw.backends.triton.launch import Constants, Gpu, Launch
+from fastdw.errors import BackendError, BackendMissingError
 
 # Takes the kernel's tensors in order. None is a null pointer.
 Runner = Callable[..., None]
@@ -27,14 +28,21 @@ _interpreter_lock = threading.Lock()  # It keeps the running program's number in
 def gpu(device: torch.device) -> Gpu:
     if INTERPRETED:
         return Gpu(processors=1)
-    found = torch.cuda.get_device_properties(device)
-    return Gpu(found.multi_processor_count, target(device).warp_size)
+    found = target(device)
+    if found.backend == "cuda" and found.arch < 80:
+        raise BackendError(
+            f"it needs compute capability 8.0 or newer, and this GPU has {found.arch / 10}"
+        )
+    return Gpu(torch.cuda.get_device_properties(device).multi_processor_count, found.warp_size)
 
 
 @cache
 def target(device: torch.device) -> GPUTarget:
-    with torch.cuda.device(device):
-        return triton.runtime.driver.active.get_current_target()
+    try:
+        with torch.cuda.device(device):
+            return triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It builds a helper with the C compiler, and fails in many ways.
+        raise BackendMissingError(f"Triton cannot start on {device}: {error}") from error
 
 
 def load(launch: Launch, device: torch.device) -> Runner:

@@ -92,7 +92,10 @@ class Fused(Lazy):
 
     def _tabulation(self) -> tuple[Runner, int]:
         problem, constants = self.problem, self._constants()
-        programs, count = (problem.taps + 1) * constants.blocks, (problem.taps + 1) * constants.padded
+        programs, count = (
+            (problem.taps + 1) * constants.blocks,
+            (problem.taps + 1) * constants.padded,
+        )
         pointers = (problem.dtype, problem.dtype, torch.float32)
         launch = Launch("separable.tabulate", programs, pointers, (), constants, count, warps=1)
         return self.load(launch), count

@@ -42,10 +42,13 @@ def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
     return Launch(
         "stencil.stencil",
         parts * constants.blocks,
-        (*[problem.dtype] * 6, torch.float32),
+        (problem.dtype, *[problem.dtype_of("D")] * 2, *[problem.dtype] * 4, torch.float32),
         sizes,
         constants,
-        max(tiles.reach(problem), parts * problem.depthwise_channels * (problem.taps + 1)),
+        max(
+            tiles.reach(problem),
+            max(parts, constants.depth) * constants.filters * (problem.taps + 1),
+        ),
         warps=max(tiles.THREADS // gpu.warp, 1),
     )
 
@@ -79,6 +82,8 @@ def _constants(patch: Patch) -> Constants:
         filters=filters,
         multiplier=problem.multiplier,
         taps=problem.taps,
+        span=tiles.power_of_two(problem.taps),
+        depth=problem.options.D.depth if problem.options.D else 0,
         block=block,
         blocks=ceil_div(filters, block),
         tile=tiles.THREADS * depth // block,

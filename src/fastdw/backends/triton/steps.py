@@ -35,7 +35,7 @@ class Lazy(Plan):
 
 
 class Finish:
-    """Adds partial sums of shape (parts, filters, taps + 1) into a weight's and a bias's gradient."""
+    """Adds partial sums, (parts, filters, taps + 1), into the gradients of a weight and a bias."""
 
     def __init__(self, problem: Problem, parts: int, filters: int, taps: int) -> None:
         columns = filters * (taps + 1)

@@ -13,6 +13,7 @@ LATENCY = 900  # Cycles that a step waits for its loads.
 WAVES = 4  # Programs of a launch, over those that the GPU holds at a time.
 SUM_WAVES = 2  # The same where each program leaves partial sums.
 CHANNEL_BLOCK = 64  # The widest, in channels_last.
+COMPOSED_PRODUCTS = 9 * 18  # Of a filter that each program composes from W and D for itself.
 
 BAND_ROWS = 128  # Image rows in a banded product.
 BAND_STAGES = 3

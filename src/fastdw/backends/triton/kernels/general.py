@@ -40,7 +40,9 @@ def convolve(
                 at = offset(image, filter, at, outputs, K.filters, K.channels_last)
                 tap = weight + (filter * K.rows.taps + i) * K.columns.taps + j
                 total += read(source + at, has_row & mask) * read(tap, channel < K.channels)
-        write(target + offset(image, channel, pixel, inputs, K.channels, K.channels_last), total, live)
+        write(
+            target + offset(image, channel, pixel, inputs, K.channels, K.channels_last), total, live
+        )
     else:
         image, pixel = lane // outputs, lane % outputs
         top = pixel // out_width * K.rows.stride - K.rows.padding
@@ -55,8 +57,12 @@ def convolve(
                 at = y * width + x
                 at = offset(image, channel // K.multiplier, at, inputs, K.channels, K.channels_last)
                 tap = weight + (channel * K.rows.taps + i) * K.columns.taps + j
-                total += read(source + at, has_row & within(x, width)) * read(tap, channel < K.filters)
-        write(target + offset(image, channel, pixel, outputs, K.filters, K.channels_last), total, live)
+                total += read(source + at, has_row & within(x, width)) * read(
+                    tap, channel < K.filters
+                )
+        write(
+            target + offset(image, channel, pixel, outputs, K.filters, K.channels_last), total, live
+        )
 
 
 @triton.jit
@@ -86,7 +92,9 @@ def correlate(
         y += tap // K.columns.taps * K.rows.dilation
         x += tap % K.columns.taps * K.columns.dilation
         live = (image < batch) & (filter < K.filters)
-        factor = read(grad + offset(image, filter, pixel, outputs, K.filters, K.channels_last), live)
+        factor = read(
+            grad + offset(image, filter, pixel, outputs, K.filters, K.channels_last), live
+        )
         channel = filter // K.multiplier
         at = offset(image, channel, y * width + x, height * width, K.channels, K.channels_last)
         value = read(input + at, live & within(y, height) & within(x, width))

@@ -24,7 +24,7 @@ from fastdw.backends.triton.kernels.language import (
 
 @triton.jit
 def tabulate(weight: tl.tensor, bias: tl.tensor, table: tl.tensor, K: tl.constexpr) -> None:
-    """Writes `table`: fp32 (taps + 1, K.padded), with the bias last, so that taps load as vectors."""
+    """Writes `table`: fp32 (taps + 1, K.padded), with the bias last. A tap loads as a vector."""
     taps: tl.constexpr = K.rows.taps * K.columns.taps
     tap = tl.program_id(0) // K.blocks
     channel = tl.program_id(0) % K.blocks * K.block + tl.arange(0, K.block)
@@ -51,22 +51,18 @@ def _depthwise(
     input += ((line // out_height * height + top) * width + left) * K.channels + channel
     live = (pixel < pixels) & (channel < K.channels)
     total = tl.load(table + K.rows.taps * K.columns.taps * K.padded + channel)
-    for i in tl.static_range(K.rows.taps):
-        row = input + i * K.rows.dilation * K.channels * width
-        has_row = live & within(top + i * K.rows.dilation, height)
-        for j in tl.static_range(K.columns.taps):
-            mask = has_row & within(left + j * K.columns.dilation, width)
-            value = read(row + j * K.columns.dilation * K.channels, mask)
-            tap = tl.load(table + (i * K.columns.taps + j) * K.padded + channel)
-            total += activate(value, K.input_activation) * tap
+    total = tl.broadcast_to(total, (K.tile, K.block))
+    # A loop of one turn makes Triton rearrange the sum for the matrix units, and not every load.
+    for _ in loop(0, tl.minimum(pixels, 1)):
+        for i in tl.static_range(K.rows.taps):
+            row = input + i * K.rows.dilation * width * K.channels
+            has_row = live & within(top + i * K.rows.dilation, height)
+            for j in tl.static_range(K.columns.taps):
+                mask = has_row & within(left + j * K.columns.dilation, width)
+                value = read(row + j * K.columns.dilation * K.channels, mask)
+                tap = tl.load(table + (i * K.columns.taps + j) * K.padded + channel)
+                total += activate(value, K.input_activation) * tap
     return total
-
-
-@inline
-def _operand(middle: tl.tensor, dtype: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """The sum of one term costs nothing. Without it Triton rearranges every tap's load for the
-    matrix units, and not this one result."""
-    return narrow(tl.sum(activate(middle, K.depthwise_activation)[:, :, None], 2), dtype)
 
 
 @triton.jit
@@ -95,7 +91,7 @@ def forward(
         mask = (channel < K.channels)[:, None] & (out < K.outputs)
         matrix = fetch(weight + out * K.channels + channel[:, None], mask)
         middle = _depthwise(input, table, pixel, channel[None, :], sizes, K)
-        total = dot(_operand(middle, matrix.dtype, K), matrix, total)
+        total = dot(narrow(activate(middle, K.depthwise_activation), matrix.dtype), matrix, total)
 
     at, live = pixel * K.outputs + out, (pixel < pixels) & (out < K.outputs)
     total += read(bias + out, (out < K.outputs) & is_given(bias))
@@ -136,7 +132,9 @@ def backward(
         mask = (pixel < pixels) & (out < K.outputs)[None, :]
         grads = fetch(grad + pixel * K.outputs + out[None, :], mask)
         middle = _depthwise(input, table, pixel, channel, sizes, K)
-        total = dot(tl.trans(grads), _operand(middle, matrix.dtype, K), total)
+        total = dot(
+            tl.trans(grads), narrow(activate(middle, K.depthwise_activation), matrix.dtype), total
+        )
         back = dot(grads, matrix, tl.full((K.tile, K.block), 0.0, tl.float32))
         write(
             grad_middle + pixel * K.channels + channel,

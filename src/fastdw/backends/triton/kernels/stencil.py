@@ -11,14 +11,17 @@ import triton
 import triton.language as tl
 
 from fastdw.backends.triton.kernels.activation import activate, gradient
+from fastdw.backends.triton.kernels.compose import factor
 from fastdw.backends.triton.kernels.images import offset, read_row, stack, write_row
 from fastdw.backends.triton.kernels.language import (
     any_not_finite,
     inline,
     is_given,
     loop,
+    narrow,
     program,
     read,
+    widen,
     within,
 )
 
@@ -27,6 +30,7 @@ from fastdw.backends.triton.kernels.language import (
 def stencil(
     source: tl.tensor,
     weight: tl.tensor,
+    D: tl.tensor,  # If `K.depth`, `weight` is DO-Conv's W, and the filters are composed here.
     bias: tl.tensor,
     input: tl.tensor,  # Backward only, like `sums`.
     kept: tl.tensor,  # Like the output. Written forward and read backward, if `K.keeps`.
@@ -47,7 +51,9 @@ def stencil(
     part, block = program(items) // K.blocks, program(items) % K.blocks
     filter = block * K.block + tl.arange(0, K.block)[None, :]
     taps = ()
-    if K.writes:
+    if K.depth > 0:
+        taps = _composed(weight, D, filter, target.dtype.element_ty, K)
+    elif K.writes:
         for tap in tl.static_range(K.taps):
             taps += (read(weight + filter * K.taps + tap, filter < K.filters),)
     zeros = tl.full((K.tile, K.block), 0.0, tl.float32)
@@ -101,7 +107,9 @@ def stencil(
                     results = _convolve(patch, taps, start, i, K)
                     if not K.backward:
                         if K.keeps:
-                            write_row(kept + to + down, results, own, target_size[1], mask, K.target)
+                            write_row(
+                                kept + to + down, results, own, target_size[1], mask, K.target
+                            )
                         results = _activated(results, K.activation, K.columns.targets)
                         write_row(target + to + down, results, own, target_size[1], mask, K.target)
                     elif K.multiplier == 1:
@@ -110,7 +118,9 @@ def stencil(
                     else:
                         results = _to_input(results, inputs, i, K)
                         mask = is_lane & (row < target_height)
-                        _write_merged(target + down, results, image, block, own, target_size, mask, K)
+                        _write_merged(
+                            target + down, results, image, block, own, target_size, mask, K
+                        )
                 if K.sums:
                     totals = _correlate(totals, patch, inputs, i, K)
             window = window[:1] + patch[K.rows.advance * K.source.columns :]
@@ -121,6 +131,23 @@ def stencil(
             tl.debug_barrier()
             walk = (part, items, parts, strips, lanes, chunk_steps, steps)
             _redo_sums(source, kept, input, sums, filter, walk, source_size, target_size, K)
+
+
+@inline
+def _composed(
+    W: tl.tensor, D: tl.tensor, filter: tl.tensor, dtype: tl.constexpr, K: tl.constexpr
+) -> tl.tuple:
+    """The threads share the work. The taps are rounded, like those that the backward pass gets."""
+    tap, live = tl.arange(0, K.span)[:, None], filter < K.filters
+    total = tl.full((K.span, K.block), 0.0, tl.float32)
+    for s in loop(0, K.depth):
+        entry = factor(D, filter // K.multiplier, tap, s, live & (tap < K.taps), K)
+        total += entry * read(W + filter * K.depth + s, live)
+    total = widen(narrow(total, dtype))
+    taps = ()
+    for i in tl.static_range(K.taps):
+        taps += (tl.sum(tl.where(tap == i, total, 0.0), 0)[None, :],)
+    return taps
 
 
 @inline
@@ -291,11 +318,11 @@ def _redo_sums(
                     mask = is_lane & (filter < K.filters) & has_y & has_x
                     mask &= (row < size[0]) & (column < size[1])
                     at = _origin(image, filter, y * grad_size[1] + x, grad_size, K.source, K)
-                    factor = read(grad + at, mask)
+                    value = read(grad + at, mask)
                     if K.keeps:
-                        factor = gradient(read(kept + at, mask), factor, K.activation)
+                        value = gradient(read(kept + at, mask), value, K.activation)
                     at = _origin(image, filter, row * size[1] + column, size, K.target, K)
-                    total += factor * activate(read(input + at, mask), K.input_activation)
+                    total += value * activate(read(input + at, mask), K.input_activation)
         tl.store(sums + tap, tl.sum(total, 0)[None, :], filter < K.filters)
 
 
