@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, product
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +33,6 @@ from fastdw.bench.samples import DTYPES, LAYOUTS, random_sample
 from fastdw.bench.suite import Layer, all_layers
 from fastdw.problem import Problem
 
-ROTATED_BYTES = 150e6  # Three times an H100's L2.
 TOLERANCE = 1e-2  # Against the planner's pick; the tests hold that to the oracle.
 
 
@@ -79,20 +78,17 @@ def pinned(problem: Problem, launch: Launch | None) -> Plan:
 
 def timer(job: Job) -> Callable[[Plan], tuple[float, list[torch.Tensor]]]:
     problem = job.problem
-    sizes = math.prod(problem.input_shape) + math.prod(problem.output_shape)
-    count = min(math.ceil(ROTATED_BYTES / sizes / problem.dtype.itemsize), search.REPEATS * 3)
-    samples = [random_sample(problem, job.layer.bias, seed) for seed in range(count)]
-    needs = [True] * (len(samples[0].weights) + 1) + [job.layer.bias]
+    sample = random_sample(problem, job.layer.bias)
+    needs = [True] * (len(sample.weights) + 1) + [job.layer.bias]
 
-    def call(plan: Plan, sample: tuple) -> list[torch.Tensor]:
+    def call(plan: Plan) -> list[torch.Tensor]:
         results = plan.backward(*sample[:3], needs) if job.backward else [plan.forward(*sample[1:])]
         return [result for result in results if result is not None]
 
     def measure(plan: Plan) -> tuple[float, list[torch.Tensor]]:
-        turns, results = cycle(samples), call(plan, samples[0])
         if problem.device.type == "cpu":
-            return math.nan, results
-        return search.gpu_seconds(problem.device, lambda: call(plan, next(turns))), results
+            return math.nan, call(plan)
+        return search.gpu_seconds(problem.device, partial(call, plan)), call(plan)
 
     return measure
 

@@ -94,3 +94,9 @@ def test_the_forward_takes_the_statistics_of_its_output(where, channels_last, ge
     torch.testing.assert_close((count * mean).sum(1) / count.sum(1), truth, rtol=3e-7, atol=0)
     spread = (squares + count * (mean - truth[:, None]) ** 2).sum(1) / count.sum(1)
     torch.testing.assert_close(spread, variance, rtol=1e-4, atol=0)
+
+
+def test_statistics_are_dropped_once_the_output_has_changed(where):
+    problem = make_problem((5, 22, 17, 30), 3, 1, 1, device=where)
+    sample = random_sample(problem)
+    assert measured(lambda: public_function(problem, sample)(sample.input).relu_())[1] is None

@@ -49,7 +49,7 @@ def test_any_tile(where, monkeypatch, seed):
         device=where,
         options=Options(activation=draw.choice([None, None, "relu", "silu"])),
     )
-    monkeypatch.setattr(tiles, "ranked", lambda found: draw.choice([*found] or [(0, None)])[1])
+    monkeypatch.setattr(tiles, "ranked", lambda found, _: draw.choice([*found] or [(0, None)])[1])
     assert_matches_oracle(problem, random_sample(problem, bias=draw.random() < 0.6))
     assert dispatch.plan(problem).name == "cuda:large"
 

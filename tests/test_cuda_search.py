@@ -7,8 +7,9 @@ from support import assert_matches_oracle
 import fastdw
 from fastdw import dispatch
 from fastdw.backends import reference
-from fastdw.backends.cuda import search
+from fastdw.backends.cuda import large, planner, search, tiled, tiles
 from fastdw.backends.cuda.candidates import candidates
+from fastdw.backends.cuda.device import H100
 from fastdw.backends.cuda.emulator import Emulator
 from fastdw.bench.samples import make_problem, random_sample
 
@@ -21,14 +22,16 @@ class Clock:
     def __init__(self, monkeypatch, tmp_path):
         self.ran, self.capturing, self.timed = [], False, 0
         monkeypatch.setenv("FASTDW_CACHE_DIR", str(tmp_path))
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+        monkeypatch.setattr(search, "_setting", lambda _: "a GPU")
         monkeypatch.setattr(search, "_is_capturing", lambda _: self.capturing)
         monkeypatch.setattr(search, "gpu_seconds", self.seconds)
 
     def seconds(self, device, call):
         call()
         self.timed += 1
-        return self.ran[-1][1]
+        if isinstance(outcome := self.ran[-1][1], Exception):
+            raise outcome
+        return outcome
 
     def plan(self, **times):
         def make(name):
@@ -71,7 +74,7 @@ def test_each_pass_gets_its_clear_winner_and_later_processes_recall_it(clock):
         plan = clock.plan(**TIMES)
         assert clock.winners(plan) == clock.winners(plan) == ("planned", "torch")
     assert clock.winners(clock.plan(**TIMES)) == ("planned", "torch")
-    assert clock.timed == 6
+    assert clock.timed == 10
 
 
 def test_tuning_overrules_the_table(clock):
@@ -94,10 +97,25 @@ def test_a_graph_capture_puts_the_search_off(clock):
 
 def test_deterministic_modes_ignore_the_search_and_the_table(clock):
     with benchmarking():
-        clock.winners(clock.plan(**TIMES))
+        clock.winners(earlier := clock.plan(**TIMES))
     with benchmarking(deterministic=True):
-        assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
-    assert clock.timed == 6
+        for plan in (earlier, clock.plan(**TIMES)):
+            assert clock.winners(plan) == ("planned", "planned")
+    assert clock.timed == 10
+
+
+def test_a_rival_that_fails_is_left_out_and_the_result_is_not_kept(clock):
+    failing = TIMES | {"close": (RuntimeError("no engine"), torch.OutOfMemoryError())}
+    with benchmarking(), pytest.warns(UserWarning, match="leaves out close: no engine"):
+        assert clock.winners(clock.plan(**failing)) == ("planned", "torch")
+    assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
+
+
+def test_the_best_launch_of_each_family_is_a_candidate():
+    problem = make_problem((128, 240, 28, 28), 5, 1, 2, dtype=torch.bfloat16)
+    for rank, family in enumerate((tiled, large)):
+        best = tiles.ranked(family.options(problem, None, H100))
+        assert planner.choose(problem, None, H100, rank) == best
 
 
 @pytest.mark.parametrize("pointwise", [0, 8])

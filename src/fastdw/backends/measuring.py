@@ -25,6 +25,6 @@ def measured(convolve: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
         output, answer = convolve(), request.answer
     finally:
         request.is_open, request.answer = False, None
-    if answer and answer[0].shape == output.shape and answer[0].is_set_to(output):
+    if answer and answer[0].is_set_to(output) and answer[0]._version == 0:
         return output, answer[1]
     return output, None

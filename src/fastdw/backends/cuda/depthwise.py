@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdw.backends.composed import composed
 from fastdw.backends.cuda import general, planner
 from fastdw.backends.cuda.patches import is_addressable
-from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, unspilled
+from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, lazy, unspilled
 from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Extras, Needs
 from fastdw.backends.measuring import request
@@ -42,7 +42,7 @@ class Depthwise(Plan):
             self._general.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        if request.is_open and self._measuring:
+        if request.is_open and self._measuring and not torch.is_inference_mode_enabled():
             (run, parts), output = self._measuring, self.new_output(input)
             moments = input.new_empty((output.shape[1], parts, 3), dtype=torch.float32)
             request.answer = output, moments
@@ -106,12 +106,12 @@ class Depthwise(Plan):
         choose = partial(planner.choose, self.problem, needs, rank=self._rank, extras=extras)
         return unspilled(choose, self._runtime)
 
-    @cached_property
+    @lazy
     def _measuring(self) -> tuple[Runner, int] | None:
         launch = self._choose(None, measures=True) if self.name == "cuda:tiled" else None
         return launch and (self._runtime.load(launch), launch.parts)
 
-    @cached_property
+    @lazy
     def _forward(self) -> Runner | None:
         launch = self._choose(None)
         return launch and self._runtime.load(launch)
@@ -135,7 +135,7 @@ class Depthwise(Plan):
             Finish(self.problem, self._runtime, launch.parts) if any(needs[1:]) else None,
         )
 
-    @cached_property
+    @lazy
     def _general(self) -> Plan:
         return composed(self.problem, partial(General, runtime=self._runtime))
 
@@ -188,15 +188,15 @@ class General(Plan):
             finish.run((sums,), grads[1:])
         return grads
 
-    @cached_property
+    @lazy
     def _forward(self) -> Runner:
         return self._runtime.load(general.convolution(self.problem, False))
 
-    @cached_property
+    @lazy
     def _to_input(self) -> Runner:
         return self._runtime.load(general.convolution(self.problem, True))
 
-    @cached_property
+    @lazy
     def _to_weight(self) -> tuple[Runner, Finish]:
         launch = general.weight_gradient(self.problem, self._runtime.device)
         return self._runtime.load(launch), Finish(self.problem, self._runtime, launch.parts)

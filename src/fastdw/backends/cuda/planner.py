@@ -1,6 +1,5 @@
 """Picks the launch for one pass of a depthwise problem."""
 
-from itertools import chain
 from types import ModuleType
 
 from fastdw.backends.cuda import large, tiled, tiles
@@ -32,7 +31,9 @@ def choose(
     """The forward, or with `needs` the backward. None if only the general kernels can take it."""
     if extras != tiled.PLAIN:
         return tiles.ranked(tiled.options(problem, needs, device, extras), rank)
-    found = (each.options(problem, needs, device) for each in _families(problem))
-    if rank:
-        return tiles.ranked(chain.from_iterable(found), rank)
-    return next(filter(None, map(tiles.ranked, found)), None)
+    # The families take turns, so that the best of each has an early rank.
+    found = [[*each.options(problem, needs, device)] for each in _families(problem)] if rank else []
+    if len(able := [*filter(None, found)]) == 2:
+        return tiles.ranked(able[rank % 2], rank // 2)
+    lazily = (each.options(problem, needs, device) for each in _families(problem))
+    return next(filter(None, (tiles.ranked(each, rank) for each in found or lazily)), None)

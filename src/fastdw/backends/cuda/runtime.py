@@ -1,13 +1,14 @@
 """What runs a launch: a GPU's driver, or the emulator."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
 from fastdw.backends.cuda.device import Device
 from fastdw.backends.cuda.source import Kernel, Launch
 
+Value = TypeVar("Value")
 # Takes the tensors that the kernel reads, then those that it writes, in the order of its arguments.
 Runner = Callable[[tuple[Tensor | None, ...], tuple[Tensor | None, ...]], None]
 
@@ -33,6 +34,18 @@ def unspilled(choose: Callable[[Device], Launch | None], runtime: Runtime) -> La
         if launch is None or not runtime.spills(launch.kernel):
             return launch
     return None
+
+
+class lazy(Generic[Value]):
+    """`functools.cached_property` without the lock that all instances share before Python 3.12."""
+
+    def __init__(self, make: Callable[[Any], Value]) -> None:
+        self._make = make
+
+    def __get__(self, instance: Any, owner: type) -> Value:
+        if instance is None:
+            raise AttributeError(self._make.__name__)
+        return vars(instance).setdefault(self._make.__name__, self._make(instance))
 
 
 def aligned(tensor: Tensor) -> Tensor:

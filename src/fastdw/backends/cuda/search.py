@@ -1,27 +1,32 @@
 """Times a problem's candidate plans on its first tensors, and remembers the winners on disk."""
 
+import hashlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from importlib.metadata import version
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdw.backends.cuda import cache as disk
+from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.source import fingerprint
+from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.problem import Problem
 
 MARGIN = 1.03  # A rival must beat the planner's choice by more than the noise.
-REPEATS, ROUNDS = 4, 3
-HEAD_START_CYCLES = 1_500_000  # The GPU idles this long, so that it never waits for the host.
+ROUNDS = 5
+HEAD_START_CYCLES = 600_000  # The GPU idles this long, so that it never waits for the host.
 
 # By name; the first is the planner's own choice.
 Candidates = Mapping[str, Callable[[], Plan]]
+Step = tuple[bool, ...]  # The gradients that a backward pass needs; empty for the forward.
 
 
 class Finding(NamedTuple):
@@ -51,80 +56,95 @@ def best(problem: Problem, candidates: Candidates) -> Plan:
 
 
 class Searched(Plan):
-    """Each pass goes to its own winner, and after its first call with no detour."""
+    """Each pass goes to its own winner. Deterministic modes always get the planner's choice."""
 
     def __init__(self, problem: Problem, candidates: Candidates, default: Plan) -> None:
         super().__init__(problem)
         self._default, self._first = default, next(iter(candidates))
-        self._plans = {**candidates, self._first: lambda: default}
-        self._winners = {step: self._recall(step) for step in ("forward", "backward")}
-        self._adopt(self._winners["forward"] or default)
+        self._makers = {**candidates, self._first: lambda: default}
+        self._winners: dict[Step, Plan] = {}
+        self.name, self.allocates_output = default.name, default.allocates_output
 
     def prepare(self) -> None:
-        for plan in self._winners.values():
-            (plan or self._default).prepare()
+        self._default.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        return self._run("forward", "forward", input, weights, bias)
+        return self._run((), "forward", input, weights, bias)
 
     def forward_keeping(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return self._run("forward", "forward_keeping", *arguments)
+        return self._run((), "forward_keeping", *arguments)
 
     def backward(self, *arguments: Any) -> Gradients:
-        return self._run("backward", "backward", *arguments)
-
-    def backward_activated(self, *arguments: Any) -> Gradients:
-        return self._run("backward", "backward_activated", *arguments)
+        return self._run(tuple(arguments[-1]), "backward", *arguments)
 
     def reading(self, input: Tensor) -> Plan | None:
         return self._default.reading(input)
 
-    def _run(self, step: str, method: str, *arguments: Any) -> Any:
-        plan = self._winners[step]
-        if plan is None and _should_search():
-            if _is_capturing(self.problem.device):
-                return getattr(self._default, method)(*arguments)
-            plan = self._search(step, lambda each: getattr(each, method)(*arguments))
-        plan = self._winners[step] = plan or self._default
-        if step == "forward":
-            self._adopt(plan)
-        setattr(self, method, getattr(plan, method))
+    def _run(self, step: Step, method: str, *arguments: Any) -> Any:
+        plan = self._winners.get(step)
+        if plan is not self._default and _is_deterministic():
+            plan = self._default
+        elif plan is None:
+            plan = self._decide(step, lambda each: getattr(each, method)(*arguments))
         return getattr(plan, method)(*arguments)
 
-    def _adopt(self, plan: Plan) -> None:
-        self.name, self.allocates_output = plan.name, plan.allocates_output
+    def _decide(self, step: Step, call: Callable[[Plan], object]) -> Plan:
+        tf32 = self.problem.dtype == torch.float32 and convolution_uses_tf32()
+        key = repr((_setting(self.problem.device), self.problem[1:], tf32, [*self._makers], step))
+        if _findings is None and (recalled := disk.read(key)):
+            plan = self._makers[recalled.decode()]()
+        elif _findings is None and not torch.backends.cudnn.benchmark:
+            plan = self._default
+        elif _is_capturing(self.problem.device):
+            return self._default
+        else:
+            plan = self._search(step, call, key)
+        if not step:
+            self.name = plan.name
+            self.allocates_output &= plan.allocates_output
+        self._winners[step] = plan
+        return plan
 
-    def _key(self, step: str) -> str:
-        gpu = torch.cuda.get_device_name(self.problem.device)
-        software = version("fastdw"), torch.__version__, fingerprint("cuda")
-        return repr((gpu, software, self.problem[1:], [*self._plans], step))
-
-    def _recall(self, step: str) -> Plan | None:
-        name = None if _findings is not None or _is_deterministic() else disk.read(self._key(step))
-        return None if name is None else self._plans[name.decode()]()
-
-    def _search(self, step: str, call: Callable[[Plan], object]) -> Plan:
-        plans = {name: make() for name, make in self._plans.items()}
+    def _search(self, step: Step, call: Callable[[Plan], object], key: str) -> Plan:
+        plans = {name: make() for name, make in self._makers.items()}
         with ThreadPoolExecutor() as pool:
             for plan in plans.values():
                 pool.submit(plan.prepare)
-        seconds = {
-            name: gpu_seconds(self.problem.device, partial(call, plan))
-            for name, plan in plans.items()
-        }
-        winner = min(seconds, key=lambda name: seconds[name] * MARGIN ** (name != self._first))
-        disk.write(self._key(step), winner.encode())
+
+        def time(name: str) -> float:
+            try:
+                return gpu_seconds(self.problem.device, partial(call, plans[name]))
+            except torch.OutOfMemoryError:
+                return math.inf
+            except RuntimeError as error:
+                if name == self._first:
+                    raise
+                warnings.warn(f"fastdw's search leaves out {name}: {error}", stacklevel=2)
+                return math.inf
+
+        seconds = {name: time(name) for name in plans}
+        # The least of many times is a lucky one, so the last two meet again.
+        winner = min(seconds, key=lambda name: seconds[name])
+        if winner != self._first and time(winner) * MARGIN >= time(self._first):
+            winner = self._first
+        if math.inf not in seconds.values():  # Another process may have more memory.
+            disk.write(key, winner.encode())
         if _findings is not None:
-            _findings.append(Finding(step, seconds, winner))
+            _findings.append(Finding("backward" if step else "forward", seconds, winner))
         return plans[winner]
+
+
+@cache
+def _setting(device: torch.device) -> tuple[object, ...]:
+    """Everything besides the problem that decides what a candidate's name means, and its time."""
+    planner = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    gpu = torch.cuda.get_device_properties(device)
+    software = torch.__version__, compiler.version(), fingerprint("cuda")
+    return gpu.name, gpu.multi_processor_count, software, hashlib.sha256(planner).hexdigest()
 
 
 def _is_deterministic() -> bool:
     return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-
-
-def _should_search() -> bool:
-    return _findings is not None or (torch.backends.cudnn.benchmark and not _is_deterministic())
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -133,20 +153,18 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def gpu_seconds(device: torch.device, call: Callable[[], object]) -> float:
-    """Infinite for a plan whose temporaries do not fit in memory."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    least = math.inf
-    try:
+    """The least time of a call that finds none of its tensors in L2."""
+    with torch.cuda.device(device):
+        other = torch.empty(
+            torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device
+        )
+        rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(ROUNDS)]
         call()
-        for _ in range(ROUNDS):
-            with torch.cuda.device(device):
-                torch.cuda._sleep(HEAD_START_CYCLES)
-                start.record()
-                for _ in range(REPEATS):
-                    call()
-                end.record()
-            end.synchronize()
-            least = min(least, start.elapsed_time(end) / 1000 / REPEATS)
-    except torch.OutOfMemoryError:
-        return math.inf
-    return least
+        for start, end in rounds:
+            other.sum()
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            start.record()
+            call()
+            end.record()
+        end.synchronize()
+    return min(start.elapsed_time(end) for start, end in rounds) / 1000

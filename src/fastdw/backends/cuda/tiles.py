@@ -245,11 +245,11 @@ Option = tuple[float, Launch]  # A launch with its cost.
 def ranked(options: Iterable[Option], rank: int = 0) -> Launch | None:
     """The cheapest launch, or a later one of the shortlist that a timed search tries.
 
-    The shortlist has the best few launches of the best few kernels of each family.
+    The shortlist has the best few launches of the best few kernels.
     """
     shortlist: list[Launch] = []
     for _, launch in sorted(options, key=lambda option: option[0]):
-        rivals = [each.kernel for each in shortlist if each.kernel.header == launch.kernel.header]
+        rivals = [each.kernel for each in shortlist]
         if len({*rivals, launch.kernel}) <= SHORTLIST_KERNELS > rivals.count(launch.kernel):
             shortlist.append(launch)
         if len(shortlist) > rank:
