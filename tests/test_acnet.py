@@ -11,15 +11,16 @@ import torch
 import torch.nn.functional as F
 from support import TESTS, needs_nvrtc, run_python
 from test_conv_bn_act import true_fp32  # noqa: F401
-from test_norm import LAYOUTS, assert_near, make_data, make_norm
+from test_norm import LAYOUTS, assert_near, each_cpu_build, make_data, make_norm  # noqa: F401
 from torch import nn
 
 import fastdw
+from fastdw import dispatch
 from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.device import H100
 from fastdw.bench.samples import make_problem
 from fastdw.nn.acnet import ACBlock
-from fastdw.norm.branches import cuda, reference
+from fastdw.norm.branches import cuda, frozen, reference
 from fastdw.norm.problem import Settings
 
 GOLDEN = Path(os.environ.get("FASTDW_GOLDEN") or TESTS.parents[1] / "shared" / "data" / "golden")
@@ -139,6 +140,13 @@ def test_a_depthwise_block_trains_on_its_own_kernels(
             assert_matches_branches(block.to(device), input, slack=100 if shape[2] == 1 else 10)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_many_bands_and_groups_on_the_cpu(each_cpu_build, layout):  # noqa: F811
+    for shape, stride in ((5, 3, 61, 63), 1), ((3, 5, 99, 50), 3), ((20, 133, 7, 7), 1):
+        block = make_block(shape[1], stride=stride)
+        assert_matches_branches(block, make_data(shape, "fp32", layout))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (7, 1)])
@@ -158,6 +166,21 @@ def test_the_options_on_each_backend(device, options):
     for training in (True, True, False):
         input = make_data((3, 8, 9, 10), "fp32", "nhwc", device)
         assert_matches_branches(block.train(training), input)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("groups", "use_affine"), [(8, True), (2, False), (1, True)])
+def test_inference_is_never_stale(device, groups, use_affine, layout, monkeypatch):
+    if dispatch.forced_backend() == "cuda":
+        monkeypatch.delattr(frozen, "merged_filter")
+    block = make_block(groups=groups, use_affine=use_affine, kernel=(3, 5 if groups == 2 else 3))
+    block.to(device, memory_format=LAYOUTS[layout]).eval()
+    input = make_data((3, 8, 9, 10), "fp32", "nhwc", device)
+    with torch.no_grad():
+        for tensor in block.ver_conv.weight, block.hor_bn.running_var:
+            tensor.data.mul_(1.5)
+            expected = three_branches(copy.deepcopy(block).double(), input.double())
+            assert_near(block(input), expected)
 
 
 def test_an_input_that_needs_no_gradient(device):
@@ -254,7 +277,17 @@ def test_it_compiles_as_one_graph(where, groups, training):
     backend = "inductor" if where == "cuda" else "aot_eager"
     run = torch.compile(block, fullgraph=True, backend=backend)
     for batch in (3, 4):
-        assert_matches_branches(block, make_data((batch, 8, 6, 7), "fp32", "nhwc", where), run)
+        with torch.profiler.profile() as profile:
+            assert_matches_branches(block, make_data((batch, 8, 6, 7), "fp32", "nhwc", where), run)
+        ran = {event.name for event in profile.events()}
+        assert ("fastdw::branch_filter_backward" in ran) == (groups == 8 and training)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_it_exports_and_traces(training):
+    block, input = make_block().train(training), make_data((3, 8, 6, 7))
+    for run in torch.export.export(block, (input,)).module(), torch.fx.symbolic_trace(block):
+        assert_near(run(input), three_branches(block, input).double())
 
 
 def test_the_operator_passes_opcheck():

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from support import DTYPES, HAS_GPU, emulating, is_emulated, needs_nvrtc
+from support import DTYPES, emulating, is_emulated, needs_nvrtc
 from torch import nn
 
 import fastdw
 from fastdw.activations import FUNCTIONS
+from fastdw.backends import cpu
 from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.device import H100
 from fastdw.norm import apply_norm, batch_norm_act, launches
@@ -96,6 +97,25 @@ def test_layers_of_real_networks_on_a_gpu(dtype, layout):
         for shape in shapes:
             input, norm = make_data(shape, dtype, layout, "cuda"), make_norm(shape[1]).cuda()
             assert_matches_torch(norm, input, "relu6", slack=4)
+
+
+@pytest.fixture(params=cpu.instruction_sets())
+def each_cpu_build(request, monkeypatch, fresh_plans):
+    """Forces one build of the CPU kernels, on three threads."""
+    monkeypatch.setenv("FASTDW_CPU_ISA", request.param)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    with fastdw.backend("cpu"):
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tensors_of_many_parts_on_the_cpu(each_cpu_build, layout):
+    for shape in (5, 3, 101, 103), (70, 67, 7, 7), (301, 37, 3, 3), (2, 1031, 8, 9):
+        input, residual = (make_data(shape, "fp32", layout) for _ in range(2))
+        assert_matches_torch(make_norm(shape[1]), input, "relu6", slack=4)
+        assert_matches_torch(make_norm(shape[1]), input, "silu", residual, slack=4)
 
 
 def test_a_whole_h100_of_blocks():
@@ -317,7 +337,6 @@ def test_bad_arguments_are_named(changes, message):
 
 @pytest.mark.gpu
 def test_a_captured_step_replays():
-    assert HAS_GPU
     norm = make_norm(32, momentum=None).cuda()
     twin = copy.deepcopy(norm)
     input = make_data((8, 32, 14, 14), "bf16", "nhwc", "cuda").requires_grad_()

@@ -254,6 +254,43 @@ FASTDW_INLINE void finish_branches(const ChannelParams& p, Addresses... addresse
   store(bias + team.channel, shift);
 }
 
+struct BranchFoldParams {
+  int weights;  // Of the square branch.
+  // The weights' axes: `outer` and `inner` are the inputs and one, or channels last the reverse.
+  Divisor inner, wide, high, outer;
+  float eps;
+};
+
+// The filter and bias of any block under frozen statistics. Reads the three weights, and each
+// BatchNorm's mean, variance, weight and bias; the last two may be null. C gives T and P.
+template <typename C, typename... Addresses>
+FASTDW_INLINE void fold_branches(const BranchFoldParams& p, Addresses... addresses) {
+  const Address tensors[] = {addresses...};
+  const int at = block_index() * block_threads() + thread_index();
+  if (at >= p.weights) return;
+  int plane = at;
+  const int inside = p.inner.split(plane), column = p.wide.split(plane), row = p.high.split(plane);
+  int channel = plane;
+  const bool leads = p.outer.split(channel) + row + column + inside == 0;
+  const bool holds[] = {true, column == p.wide.value / 2, row == p.high.value / 2};
+  const int places[] = {at, (plane * p.high.value + row) * p.inner.value + inside,
+                        (plane * p.wide.value + column) * p.inner.value + inside};
+  float tap = 0.0f, shift = 0.0f;
+  for_each<kBranches>([&](int b) {
+    const auto read = [&](int index, float otherwise) {
+      const Parameter<C> tensor = tensors[kBranches + 4 * b + index];
+      return tensor ? load(tensor + channel) : otherwise;
+    };
+    const Parameter<C> weight = tensors[b];
+    const float scale = read(2, 1.0f) * inverse_deviation(read(1, 1.0f), p.eps);
+    if (holds[b]) tap = multiply_add(scale, load(weight + places[b]), tap);
+    shift += multiply_add(-scale, read(0, 0.0f), read(3, 0.0f));
+  });
+  const Out<C> filter = tensors[5 * kBranches], bias = tensors[5 * kBranches + 1];
+  store(filter + at, tap);
+  if (leads) store(bias + channel, shift);
+}
+
 // What the gradients of the filter and the bias ask of one channel's branches.
 template <typename C>
 struct BranchPulls {

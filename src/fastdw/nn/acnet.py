@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from fastdw.arguments import Size
 from fastdw.errors import ArgumentError
 from fastdw.functional import conv2d
 from fastdw.nn.separable import _is_bare
 from fastdw.norm import apply_norm, conv_bn_act
-from fastdw.norm.branches import batch_filter, centred, merged_filter
+from fastdw.norm.branches import batch_filter, centred, frozen_filter
 from fastdw.norm.convolution import computing_dtype
-from fastdw.norm.functional import is_ordinary, tracking
+from fastdw.norm.functional import affine, is_ordinary, tracking
 from fastdw.norm.problem import layout_of
-from fastdw.norm.reference import make_table
 from fastdw.problem import Window, suggests_channels_last
 
 
@@ -132,6 +132,8 @@ class ACBlock(nn.Module):
                 main.bias.add_(conv.bias) if norm is None else main.running_mean.sub_(conv.bias)
             for silent in others or (block.ver_conv, block.hor_conv):
                 silent.weight.zero_()
+        if suggests_channels_last(conv.weight):
+            block.to(memory_format=torch.channels_last)
         return block.requires_grad_(conv.weight.requires_grad).train(conv.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ class ACBlock(nn.Module):
         convs, norms = self._convs(), self._norms()
         if isinstance(input, Tensor) and input.dim() != 4:
             raise ArgumentError(f"input has shape {tuple(input.shape)}, but must be (N, C, H, W)")
-        if not all(_is_bare(conv, nn.Conv2d) for conv in convs):
+        if isinstance(input, Proxy) or not all(_is_bare(conv, nn.Conv2d) for conv in convs):
             return self._branches(input, convs, norms)
         weights = [conv.weight for conv in convs]
         if self.shared_bn:
@@ -153,8 +155,7 @@ class ACBlock(nn.Module):
         if all(map(is_ordinary, norms)):
             states = [tracking(norm) for norm in norms]
             if not any(state[3] for state in states):
-                filter, bias = self._frozen_filter()
-                return self._convolve(input, filter.to(weights[0].dtype), bias.to(weights[0].dtype))
+                return self._convolve(input, *self._frozen_filter(computing_dtype(weights[0])))
             if self.groups == self.in_channels:
                 output = self._depthwise(input, weights, norms, states)
                 if output is not None:
@@ -165,7 +166,9 @@ class ACBlock(nn.Module):
         """A new `nn.Conv2d` that computes what this block does in eval mode."""
         conv: Any = self.fused_conv if self.deploy else self.square_conv
         with torch.no_grad():
-            filter, bias = (conv.weight, conv.bias) if self.deploy else self._frozen_filter()
+            filter, bias = conv.weight, conv.bias
+            if not self.deploy:
+                filter, bias = self._frozen_filter(conv.weight.dtype)
             fused = self._new_conv(self.kernel_size, self.padding, True, device="meta")
             fused.weight = nn.Parameter(torch.empty_like(conv.weight).copy_(filter))
             fused.bias = nn.Parameter(conv.weight.new_empty(self.out_channels).copy_(bias))
@@ -199,16 +202,11 @@ class ACBlock(nn.Module):
         factory["padding_mode"] = self.padding_mode
         return nn.Conv2d(self.in_channels, self.out_channels, *geometry, **factory)
 
-    def _frozen_filter(self) -> tuple[Tensor, Tensor]:
-        tables = []
-        for norm in self._norms():
-            if getattr(norm, "running_mean", None) is None:
-                raise ArgumentError(f"fusing needs running statistics, and {norm} has none")
-            tables.append(
-                make_table(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
-            )
+    def _frozen_filter(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         weights = [conv.weight for conv in self._convs()]
-        return merged_filter([_summed(weights)] if self.shared_bn else weights, tables)
+        return frozen_filter(
+            [_summed(weights)] if self.shared_bn else weights, self._norms(), dtype
+        )
 
     def _padded(self, input: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """The input after any padding that is not zeros, and the padding left to apply."""
@@ -244,9 +242,11 @@ class ACBlock(nn.Module):
         if not alike or type(input) is not Tensor:
             return None
         self._check_channels(input)
-        affine = [norm.weight for norm in norms] + [norm.bias for norm in norms]
+        gains, shifts = zip(*map(affine, norms), strict=True)
         running = (*first[:3], *second[:3], *third[:3])
-        dtypes = {t.dtype for t in (*affine, first[0], second[0], third[0]) if t is not None}
+        dtypes = {
+            t.dtype for t in (*gains, *shifts, first[0], second[0], third[0]) if t is not None
+        }
         computed = computing_dtype(input)
         if len(dtypes) > 1 or computed != computing_dtype(weights[0]):
             return None
@@ -258,7 +258,7 @@ class ACBlock(nn.Module):
         if suggests_channels_last(weights[0]):
             input = input.contiguous(memory_format=torch.channels_last)  # As torch's would be.
         window = Window(self.stride, padding, self.dilation)
-        found = batch_filter(input, (*weights, *affine), running, window, first[4], eps)
+        found = batch_filter(input, (*weights, *gains, *shifts), running, window, first[4], eps)
         return found and conv2d(*found, self.stride, padding, self.dilation, self.out_channels)
 
     def _sources(self, input: Tensor) -> tuple[Tensor, ...]:

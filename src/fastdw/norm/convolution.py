@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastdw.arguments import Padding, Size
 from fastdw.functional import depthwise_conv, separable_conv
 from fastdw.norm.folding import folded
-from fastdw.norm.functional import apply_norm, is_ordinary
+from fastdw.norm.functional import affine, apply_norm, is_ordinary
 
 _RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 
@@ -67,9 +67,7 @@ def _folds(input: Any, weights: list[Any], norm: Any, bias: Any, residual: Any) 
     if type(input) is not Tensor or not is_ordinary(norm) or (mean := norm.running_mean) is None:
         return False
     last = weights[-1]
-    tensors = [
-        t for t in (input, *weights, bias, residual, norm.weight, norm.bias) if t is not None
-    ]
+    tensors = [t for t in (input, *weights, bias, residual, *affine(norm)) if t is not None]
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))

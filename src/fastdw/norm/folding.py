@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastdw import dispatch
 from fastdw.norm import cpu, cuda, reference
 from fastdw.norm.call import lookup_key
+from fastdw.norm.functional import affine
 from fastdw.norm.ops import is_eager
 from fastdw.norm.plan import choose
 from fastdw.norm.problem import Norm, Settings
@@ -24,8 +26,8 @@ def folded(weight: Tensor, bias: Tensor | None, norm: Any, dtype: torch.dtype) -
 
     Nothing is recorded for autograd, so the caller must not need gradients.
     """
-    tensors = (weight, bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    if torch.compiler.is_compiling():
+    tensors = (weight, bias, norm.running_mean, norm.running_var, *affine(norm))
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return through_torch(tensors, norm.eps, dtype)
     key, given = lookup_key(tensors, "fold", norm.eps, dtype)
     if (fold := _calls.get(key, given)) is None:

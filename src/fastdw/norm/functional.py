@@ -81,15 +81,30 @@ def fused_forward(
 
     It does not call the module, so a subclass's `forward` may be made of it.
     """
-    if type(input) is Tensor:
-        norm._check_input_dim(input)
     mean, variance, batches, training, momentum = tracking(norm)
-    return batch_norm_act(
-        *(input, mean, variance, norm.weight, norm.bias, training, momentum, norm.eps),
-        activation=activation,
-        residual=residual,
-        num_batches_tracked=batches,
-        moments=moments,
+    weight, bias = affine(norm)
+    if type(input) is not Tensor:  # Perhaps FX's.
+        return batch_norm_act(
+            *(input, mean, variance, weight, bias, training, momentum, norm.eps),
+            activation=activation,
+            residual=residual,
+            num_batches_tracked=batches,
+            moments=moments,
+        )
+    norm._check_input_dim(input)
+    operands = Operands(input, residual, weight, bias, mean, variance, batches, moments)
+    return ops.normalize(operands, (training, momentum, norm.eps, activation))
+
+
+def affine(norm: Any) -> tuple[Any, Any]:
+    """The weight and the bias. Here and below, a module's dictionaries are tried first, since its
+    attributes cost a microsecond each.
+    """
+    own = norm._parameters
+    return (
+        (own["weight"], own["bias"])
+        if "weight" in own and "bias" in own
+        else (norm.weight, norm.bias)
     )
 
 
@@ -97,18 +112,19 @@ def tracking(norm: Any) -> tuple[Any, Any, Any, bool, float | None]:
     """The running mean, variance and count that a call uses, whether it takes the batch's
     statistics, and its momentum.
     """
-    if not norm.training:
-        mean = norm.running_mean
-        return (
-            (None, None, None, True, 0.0)
-            if mean is None
-            else (mean, norm.running_var, None, False, 0.0)
-        )
-    if not norm.track_running_stats:
+    if norm.training and not norm.track_running_stats:
         return None, None, None, True, 0.0
-    batches, momentum = norm.num_batches_tracked, norm.momentum
-    momentum = 0.0 if momentum is None and batches is None else momentum
-    return norm.running_mean, norm.running_var, batches, True, momentum
+    own = norm._buffers
+    if "running_mean" in own and "running_var" in own:
+        mean, variance = own["running_mean"], own["running_var"]
+    else:
+        mean, variance = norm.running_mean, norm.running_var
+    if not norm.training:
+        return mean, variance, None, mean is None, 0.0
+    batches = own.get("num_batches_tracked")
+    batches = norm.num_batches_tracked if batches is None else batches
+    momentum = norm.momentum
+    return mean, variance, batches, True, 0.0 if momentum is None and batches is None else momentum
 
 
 def is_ordinary(norm: nn.Module) -> bool:

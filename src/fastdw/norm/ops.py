@@ -84,7 +84,7 @@ def suits_operator(tensors: Sequence[Any]) -> bool:
         and tensors[0].dtype in KERNEL_DTYPES
         and tensors[0].numel() > 0
         and all(t is None or type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
-        and not torch.compiler.is_exporting()
+        and not torch.compiler._is_exporting_flag  # To torch 2.11's Dynamo, all is exporting.
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
     )

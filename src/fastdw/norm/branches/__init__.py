@@ -9,7 +9,8 @@ The functions here share three conventions:
   branch's weight.
 """
 
+from fastdw.norm.branches.frozen import frozen_filter
 from fastdw.norm.branches.ops import batch_filter
-from fastdw.norm.branches.reference import centred, merged_filter
+from fastdw.norm.branches.reference import centred
 
-__all__ = ["batch_filter", "centred", "merged_filter"]
+__all__ = ["batch_filter", "centred", "frozen_filter"]

@@ -41,6 +41,29 @@ class BranchParams(NamedTuple):
     eps: float
 
 
+class BranchFoldParams(NamedTuple):
+    weights: int
+    inner: Divisor
+    wide: Divisor
+    high: Divisor
+    outer: Divisor
+    eps: float
+
+
+def load_fold(square: Tensor, eps: float, dtype: torch.dtype) -> Runner:
+    """The launch that gives a frozen block's filter and bias in `dtype`."""
+    if square.device.type != cuda.device_type() or not {square.dtype, dtype} <= TYPE_NAMES.keys():
+        raise BackendError(f"it takes no {square.dtype} weights on {square.device}")
+    config = ("T", TYPE_NAMES[dtype]), ("P", TYPE_NAMES[square.dtype])
+    kernel = Kernel("branches.cuh", "fold_branches", BranchFoldParams, 17, config, 64)
+    _, inputs, high, wide = square.shape
+    inner, outer = (1, inputs) if square.is_contiguous() else (inputs, 1)
+    axes = divisor(inner), divisor(wide), divisor(high), divisor(outer)
+    params = BranchFoldParams(square.numel(), *axes, eps)
+    launch = Launch(kernel, ceil_div(params.weights, THREADS), THREADS, 0, params)
+    return cuda.runtime_for(square.device).load(launch)
+
+
 class CudaBranches(BranchPlan):
     def __init__(self, problem: Problem, parameter_dtype: torch.dtype, settings: Settings) -> None:
         super().__init__(problem, parameter_dtype, settings)
