@@ -50,16 +50,16 @@ def three_branches(block, input):
 
 
 def assert_matches_branches(block, input, run=None, slack=10, needs_input=True):
-    exact = copy.deepcopy(block).double()
+    exact = copy.deepcopy(block).cpu().double()
     input = input.detach().requires_grad_(needs_input)
-    wide = input.detach().double().requires_grad_()
+    wide = input.detach().cpu().double().requires_grad_()
     output, expected = (block if run is None else run)(input), three_branches(exact, wide)
     grad = torch.randn_like(output)
     assert output.stride() == expected.stride()
     leaves = [input] * needs_input + list(block.parameters())
     grads = torch.autograd.grad(output, leaves, grad)
     wanted = torch.autograd.grad(
-        expected, [wide] * needs_input + [*exact.parameters()], grad.double()
+        expected, [wide] * needs_input + [*exact.parameters()], grad.to(expected)
     )
     # A 16-bit block rounds its filter, and that filter's gradient, once.
     slack = max(slack, 3 * torch.finfo(output.dtype).eps / 4e-6)

@@ -47,19 +47,19 @@ def assert_near(actual, expected, name="", slack=1):
 
 
 def assert_matches_torch(norm, input, activation=None, residual=None, slack=1, run=apply_norm):
-    exact = copy.deepcopy(norm).double()
+    exact = copy.deepcopy(norm).cpu().double()
     given = [tensor.detach().requires_grad_() for tensor in (input, residual) if tensor is not None]
-    wide = [tensor.detach().double().requires_grad_() for tensor in given]
+    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in given]
     output = run(norm, given[0], activation, *given[1:])
     before = torch_layers(exact, wide[0], None, *wide[1:])
     expected = FUNCTIONS[activation](before) if activation else before
     # Next to a kink, rounding decides the derivative.
     smooth = torch.stack([(before - kink).abs() > 1e-5 * slack for kink in (-3, 0, 3, 6)]).all(0)
-    grad = torch.randn_like(output) * smooth
+    grad = torch.randn_like(output) * smooth.to(output.device)
     assert (output.dtype, output.stride()) == (input.dtype, expected.stride())
     assert_near(output, expected, "output", slack)
     grads = torch.autograd.grad(output, [*given, *norm.parameters()], grad)
-    wanted = torch.autograd.grad(expected, [*wide, *exact.parameters()], grad.double())
+    wanted = torch.autograd.grad(expected, [*wide, *exact.parameters()], grad.to(expected))
     # The residual's gradient is rounded, and then read again for the input's.
     rounded = residual is not None and input.dtype != torch.float32
     for i, pair in enumerate(zip(grads, wanted, strict=True)):
