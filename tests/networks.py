@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-import fastdw.convert
+import fastdw
 
 
 def unsettled(model):
@@ -23,7 +23,7 @@ def unsettled(model):
 
 def twins(model):
     """The model, and an accelerated copy."""
-    return unsettled(model), fastdw.convert.accelerate(copy.deepcopy(model))
+    return unsettled(model), fastdw.accelerate(copy.deepcopy(model))
 
 
 def flat(value):
@@ -68,7 +68,7 @@ def assert_same(plain, fast, input, tolerance=1e-4, modes=MODES):
 
 def notes(model, input):
     """Each listed layer's kernel and note."""
-    return {row.layer: row[2:] for row in fastdw.convert.explain(model, input).rows}
+    return {row.layer: row[2:] for row in fastdw.explain(model, input).rows}
 
 
 def is_plain(model):

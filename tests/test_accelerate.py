@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import fastdw
-from fastdw.convert import accelerate, explain, fold
+from fastdw import accelerate, explain, fold
 
 C = 8
 X = torch.randn(3, C, 9, 10, generator=torch.Generator().manual_seed(0))
@@ -25,6 +25,12 @@ def depthwise(**options):
 
 def pointwise(**options):
     return nn.Conv2d(C, C, 1, **options)
+
+
+def do(kernel_size, **options):
+    layer = fastdw.nn.DOConv2d(C, C, kernel_size, groups=C, **options)
+    nn.init.normal_(layer.D, std=0.1)
+    return layer
 
 
 def mobile():
@@ -206,6 +212,10 @@ MODELS = {
         *(parametrizations.spectral_norm(depthwise()), nn.BatchNorm2d(C), depthwise()),
         parametrizations.weight_norm(pointwise()),
     ),
+    "do": lambda: nn.Sequential(
+        *(nn.SiLU(), do(3, padding=1, bias=False, padding_mode="reflect"), pointwise()),
+        *(do((1, 3), D_mul=4), nn.BatchNorm2d(C), nn.ReLU(), do(2), nn.GELU(), pointwise(), do(6)),
+    ),
     "ours": lambda: nn.Sequential(fastdw.nn.SeparableConv2d(C, C, 3), nn.BatchNorm2d(C), nn.ReLU()),
 }
 
@@ -263,6 +273,7 @@ def test_what_is_fused():
     assert training["bn2"] == ("cpu:norm", "with residual")
     assert training["pw"] == ("torch", "not depthwise")
     assert training["body.2"] == ("", "not called")
+    assert notes(accelerate(MODELS["do"]()), X)["1"][1] == "with SiLU, dense 1x1"
     with torch.no_grad():
         inference = notes(model.eval(), X)
     assert inference["dw"][1] == "with BatchNorm, ReLU, dense 1x1, BatchNorm, residual"

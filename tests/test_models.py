@@ -7,9 +7,9 @@ from networks import assert_same, distance, is_plain, notes, unsettled
 from torch import nn
 
 import fastdw
-from fastdw.convert import fold
+from fastdw import fold
 from fastdw.models import nin, xception
-from fastdw.nn.mlpconv import MLPConv2d
+from fastdw.nn import MLPConv2d
 
 
 def count(model):

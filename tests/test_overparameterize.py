@@ -10,9 +10,9 @@ from networks import assert_same, distance, is_plain, notes, unsettled
 from torch import nn
 
 import fastdw
-from fastdw.convert import accelerate, fold, overparameterize
+from fastdw import accelerate, fold, overparameterize
 from fastdw.models import nin, xception
-from fastdw.nn.acnet import ACBlock
+from fastdw.nn import ACBlock
 
 X = torch.randn(4, 4, 12, 11, generator=torch.Generator().manual_seed(0))
 KINDS = {"do": fastdw.nn.DOConv2d, "acb": ACBlock}

@@ -12,7 +12,7 @@ import pytest
 import torch
 from networks import MODES, assert_same, distance, is_plain, outcome, twins
 
-from fastdw.convert import accelerate, explain, fold, overparameterize
+from fastdw import accelerate, explain, fold, overparameterize
 
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")

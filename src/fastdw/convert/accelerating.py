@@ -11,7 +11,7 @@ from fastdw.nn.acnet import ACBlock
 
 Model = TypeVar("Model", bound=nn.Module)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
-_WORTH_FUSING = (kinds.DEPTHWISE, kinds.SEPARABLE, kinds.NORM, kinds.NORM_ACT)
+_WORTH_FUSING = (kinds.DEPTHWISE, kinds.DO, kinds.SEPARABLE, kinds.NORM, kinds.NORM_ACT)
 # Neither these nor their networks overwrite a block's input, which one block's source cannot show.
 _XCEPTION_BLOCKS = ("fastdw.models.xception.Block", "timm.models.xception.Block")
 

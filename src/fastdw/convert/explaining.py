@@ -13,6 +13,7 @@ from fastdw.convert import classes, kinds, runner
 from fastdw.convert.accelerating import CONVOLUTIONS, check_model, is_depthwise
 from fastdw.convert.folding import copied
 from fastdw.errors import BackendError
+from fastdw.nn import DOConv1d, DOConv2d
 from fastdw.norm.call import Call as NormCall
 from fastdw.norm.functional import is_unhooked
 
@@ -107,7 +108,7 @@ class _Watcher:
 
 
 def _is_listed(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.modules.conv._ConvNd, _NORM))
+    return isinstance(layer, (nn.modules.conv._ConvNd, DOConv1d, DOConv2d, _NORM))
 
 
 def _row(layer: nn.Module, group: _Group, names: dict[nn.Module, str]) -> Row:
@@ -168,6 +169,8 @@ def _why_torch(layer: nn.Module) -> str:
         if not is_unhooked(layer):
             return "it has hooks"
         return "no accelerated chain holds it, or its input is of a kind that torch keeps"
+    if isinstance(layer, (DOConv1d, DOConv2d)):
+        return "fastdw composes the weight, and torch convolves"
     if not isinstance(layer, CONVOLUTIONS):
         return "only 1-D and 2-D convolutions have kernels"
     if not is_depthwise(layer):

@@ -1,15 +1,18 @@
 """Says what a step of a chain does, where that is certain."""
 
+import math
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as _module
 
-from fastdw.nn import DepthwiseConv1d, DepthwiseConv2d, SeparableConv2d
+from fastdw.do import MOST_TAPS_ON_THE_FLY
+from fastdw.nn import DepthwiseConv1d, DepthwiseConv2d, DOConv1d, DOConv2d, SeparableConv2d
 from fastdw.norm.functional import is_unhooked
 
 # An activation's kind is its name. None is anything else, which is simply called.
 DEPTHWISE, DENSE, NORM = "depthwise", "dense", "norm"
+DO = "do"  # A DO-Conv layer. To the runner, a small depthwise one is DEPTHWISE.
 NORM_ACT = "norm_act"  # BatchNorm, and then its children `drop` and `act`.
 SEQUENCE = "sequence"  # Calls its children in turn.
 MEMBERS = "members"  # Calls the attributes in its `_fastdw_members` in turn.
@@ -34,6 +37,8 @@ _EXACT: dict[type, str] = {
     str: _WORD,
     DepthwiseConv1d: DEPTHWISE,
     DepthwiseConv2d: DEPTHWISE,
+    DOConv1d: DO,
+    DOConv2d: DO,
     SeparableConv2d: SEPARABLE,
     nn.Conv1d: DENSE,
     nn.Conv2d: DENSE,
@@ -102,6 +107,9 @@ def kind_of(step: Any) -> str | None:
         return JOIN if step in JOINS else step.rstrip("_")
     if not is_unhooked(step) or is_patched(step) or step._compiled_call_impl is not None:
         return None
+    if kind == DO:
+        is_small = 1 < math.prod(step.kernel_size) <= MOST_TAPS_ON_THE_FLY
+        return DEPTHWISE if step.groups == step.in_channels > 1 and is_small else None
     if kind == _DROPOUT:
         return NOTHING if step.p == 0 or not step.training else None
     if kind == _DROP_PATH:

@@ -29,6 +29,8 @@ from fastdw.convert.kinds import (
     kind_of,
 )
 from fastdw.functional import depthwise_conv, separable_conv
+from fastdw.nn import DOConv1d, DOConv2d
+from fastdw.nn.depthwise import padded
 from fastdw.norm import fused_forward
 from fastdw.norm.convolution import computing_dtype
 from fastdw.norm.folding import folded
@@ -90,7 +92,7 @@ def takes(conv: Any, weight: Any, x: Tensor) -> bool:
     """Whether this is a batched depthwise call. Any other gets torch's result or error."""
     return (
         type(weight) in _PLAIN_TYPES
-        and x.dim() == weight.dim()
+        and x.dim() == len(conv.kernel_size) + 2
         and x.shape[1] == conv.groups
         and weight.shape[1] == 1
         and x.is_floating_point()
@@ -152,27 +154,31 @@ def _depthwise(
 ) -> Advance | None:
     """Depthwise, [BatchNorm], [activation], [1x1, [BatchNorm], [residual], [activation]]."""
     conv = layers[i]
-    weight = conv.weight
+    is_plain = type(conv) not in (DOConv1d, DOConv2d)
+    weight = conv.weight if is_plain else conv.W
     if not takes(conv, weight, x):
         return None
     infers = not torch.is_grad_enabled()
-    weight, bias, i = _with_norm(weight, conv.bias, layers, i + 1, kinds, infers)
+    weight, bias, i = _with_norm(weight, conv.bias, layers, i + 1, kinds, infers and is_plain)
     between = _trailing(kinds[i], infers)
     i += between is not None
-    input, padding = conv.padded(x.contiguous() if x.dim() == 3 else x)  # Torch's 1-D layout.
+    input = x.contiguous() if x.dim() == 3 else x  # Torch's 1-D layout.
+    input, padding = conv.padded(input) if is_plain else padded(conv, input)
+    first: dict[str, Any] = {"input_activation": leading}
+    if not is_plain:
+        first.update(D=conv.D, kernel_size=conv.kernel_size)
     geometry = conv.stride, padding, conv.dilation
     # A backward pass would have to run a bias or an activation between the two steps again.
     pairs = kinds[i] == DENSE and (infers or (bias is None and between is None))
-    if not (pairs and _is_pointwise(layers[i], weight)):
-        fused: dict[str, Any] = {"input_activation": leading, "activation": between}
-        return depthwise_conv(input, weight, bias, *geometry, **fused), i
+    if not (pairs and _is_pointwise(layers[i], weight.shape[0], x.dim() - 2)):
+        return depthwise_conv(input, weight, bias, *geometry, **first, activation=between), i
 
     second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, infers)
     joins = kinds[i] == JOIN and _fits_separable(residual, conv, weight, second, x)
     activation = _trailing(kinds[i + joins], infers)
     output = separable_conv(
         *(input, weight, second, shift, *geometry),
-        input_activation=leading,
+        **first,
         depthwise_bias=bias,
         depthwise_activation=between,
         residual=residual if joins else None,
@@ -212,11 +218,11 @@ def _trailing(kind: str | None, infers: bool) -> str | None:
     return kind if kind in FUNCTIONS and (infers or not (kind == "relu6" or _compiling())) else None
 
 
-def _is_pointwise(conv: Any, first: Tensor) -> bool:
-    weight, ones = conv.weight, (1,) * (first.dim() - 2)
+def _is_pointwise(conv: Any, channels: int, dims: int) -> bool:
+    weight, ones = conv.weight, (1,) * dims
     return (
         type(weight) in _PLAIN_TYPES
-        and weight.shape[1:] == (first.shape[0], *ones)
+        and weight.shape[1:] == (channels, *ones)
         and conv.groups == 1
         and conv.stride == ones
         and (isinstance(conv.padding, str) or not any(conv.padding))
@@ -242,5 +248,5 @@ def _fits_separable(residual: Any, conv: Any, first: Tensor, second: Tensor, x: 
         keeps_layout = x.dim() == 4
     else:
         keeps_layout = not (suggests_channels_last(first) or suggests_channels_last(second))
-    same = tuple(d * (k - 1) / 2 for d, k in zip(conv.dilation, first.shape[2:], strict=False))
+    same = tuple(d * (k - 1) / 2 for d, k in zip(conv.dilation, conv.kernel_size, strict=False))
     return keeps_layout and max(conv.stride) == 1 and conv.padding in ("same", same)
