@@ -38,6 +38,9 @@ from fastdw.problem import suggests_channels_last
 
 # Inductor fuses a BatchNorm with whatever is around it, which an opaque operator would prevent.
 FUSES_NORMS_WHEN_COMPILED = False
+# With fewer, scaling a 1x1 weight costs a CPU more than normalising the output: always folding
+# made Xception 11% slower on one image. On a GPU, it takes the place of autocast's launch.
+CPU_PIXELS_A_CHANNEL = 8
 
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 _compiling = torch.compiler.is_compiling
@@ -173,7 +176,8 @@ def _depthwise(
     if not (pairs and _is_pointwise(layers[i], weight.shape[0], x.dim() - 2)):
         return depthwise_conv(input, weight, bias, *geometry, **first, activation=between), i
 
-    second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, infers)
+    folds = infers and (not x.is_cpu or x.numel() >= CPU_PIXELS_A_CHANNEL * x.shape[1] ** 2)
+    second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, folds)
     joins = kinds[i] == JOIN and _fits_separable(residual, conv, weight, second, x)
     activation = _trailing(kinds[i + joins], infers)
     output = separable_conv(
@@ -188,10 +192,10 @@ def _depthwise(
 
 
 def _with_norm(
-    weight: Tensor, bias: Tensor | None, layers: list[Any], i: int, kinds: Kinds, infers: bool
+    weight: Tensor, bias: Tensor | None, layers: list[Any], i: int, kinds: Kinds, allowed: bool
 ) -> tuple[Tensor, Tensor | None, int]:
-    """Folds in the `i`th step if that is a frozen BatchNorm and no gradient is wanted."""
-    if not infers or kinds[i] != NORM or layers[i].training:
+    """Folds in the `i`th step if that is a frozen BatchNorm. That records no gradient."""
+    if not allowed or kinds[i] != NORM or layers[i].training:
         return weight, bias, i
     norm = layers[i]
     mean = norm.running_mean
