@@ -117,7 +117,7 @@ def run(
                 _say(f"FAILED {failures[case.name]}")
             store.write_atomically(path, json.dumps({"format": FORMAT, "runs": runs}).encode())
     finally:
-        found = [row for case in cases if (row := (known | rows).get(case.name))]
+        found = [each for case in cases if (each := (known | rows).get(case.name))]
         if found:
             print("\n".join(_report(found, info.machine(device)["device"])), flush=True)
             _say(f"\nResults: {path}")

@@ -37,8 +37,10 @@ def overparameterize(model: Model, method: str) -> Model:
     layers = own_layers(model)
     owners = Counter(id(each) for layer in model.modules() for each in layer.parameters(False))
     read = _read_from_outside(model) if method == "acb" else set()
-    left, made = defaultdict(list), {}
-    for (name, layer), (_, following) in pairwise([*layers, ("", model)]):
+    left = defaultdict(list)
+    made: dict[nn.Module, nn.Module] = {}
+    layers.append(("", model))
+    for (name, layer), (_, following) in pairwise(layers):
         if not isinstance(layer, nn.modules.conv._ConvNd) or math.prod(layer.kernel_size) == 1:
             continue
         if reason := _why_not(layer, owners) or (method == "acb" and _why_no_block(layer, read)):
