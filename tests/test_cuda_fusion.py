@@ -100,3 +100,12 @@ def test_statistics_are_dropped_once_the_output_has_changed(where):
     problem = make_problem((5, 22, 17, 30), 3, 1, 1, device=where)
     sample = random_sample(problem)
     assert measured(lambda: public_function(problem, sample)(sample.input).relu_())[1] is None
+
+
+def test_conv_bn_act_needs_no_statistics_pass(where, launches):
+    input, weight = torch.randn(4, 6, 9, 9, device=where), torch.randn(6, 1, 3, 3, device=where)
+    ours, theirs = (torch.nn.BatchNorm2d(6, device=where) for _ in range(2))
+    output = fastdw.conv_bn_act(input, weight, ours, activation="relu")
+    assert [name for name, *_ in launches] == ["tiled_pass", "finish_moments", "norm_forward"]
+    torch.testing.assert_close(output, theirs(torch_depthwise(input, weight)).relu())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import assert_matches_oracle
+from support import HAS_GPU, assert_matches_oracle
 
 import fastdw
-from fastdw import dispatch
+from fastdw import cli, dispatch
 from fastdw.backends import reference
 from fastdw.backends.cuda import large, planner, search, tiled, tiles
 from fastdw.backends.cuda.candidates import candidates
@@ -142,3 +142,16 @@ def test_every_candidate_is_right_and_the_search_times_them(geometry, monkeypatc
         monkeypatch.setattr(search, "best", lambda _, found, name=name: found[name]())
         with fastdw.backend("cuda"):
             assert_matches_oracle(problem)
+
+
+def test_the_tune_command(capsys, monkeypatch, fresh_plans):
+    written = []
+    monkeypatch.setattr(search.disk, "write", lambda key, _: written.append(key))
+    status = cli.main(["tune", "--shape", "4x24x19x19", "--kernel", "5", "--layout", "contiguous"])
+    printed = capsys.readouterr()
+    if HAS_GPU:
+        assert (status, printed.out.count("us as planned")) == (0, 2)
+        assert sum("'cuda 0'" in key for key in written) == 2
+    else:
+        assert status == cli.REFUSED
+        assert "tuning needs a GPU" in printed.err

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from fastdw import __version__, check, dispatch, info
 from fastdw.bench import options as bench_options
+from fastdw.bench import tune
 from fastdw.bench.run import run
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.errors import ArgumentError, BackendError
@@ -48,6 +49,9 @@ def _parser() -> ArgumentParser:
     add = command("check", _check).add_argument
     bench_options.add_list(add, "--backend", list(dispatch.BACKENDS), "all that can run here")
     bench_options.add_variants(add, "all")
+    tuning = command("tune", _tune)
+    tuning.epilog = "Example: fastdw tune --shape 64x96x56x56 --kernel 7 --layout channels_last"
+    bench_options.add_layers(tuning)
     command("info", _info)
     return parser
 
@@ -72,6 +76,11 @@ def _bench(options: Namespace) -> bool:
 def _check(options: Namespace) -> bool:
     """Compares each backend's outputs and gradients with a float64 oracle."""
     return check.run(options.backend, options.dtype or list(DTYPES), options.layout or LAYOUTS)
+
+
+def _tune(options: Namespace) -> bool:
+    """Times each layer's candidate plans on this GPU, and keeps the winners for later runs."""
+    return tune.run(bench_options.tuning_cases(options))
 
 
 def _info(options: Namespace) -> bool:

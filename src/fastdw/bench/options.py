@@ -51,17 +51,7 @@ def add_options(parser: ArgumentParser) -> None:
         help=f"times blocks made around the layers: any of {', '.join(blocks.KINDS)}, or all",
     )
 
-    add = parser.add_argument_group(
-        "your own layer, in place of the suite", "N is one number, or one for each axis as in 3x5."
-    ).add_argument
-    add("--shape", type=_integers, help="the input: NxCxHxW, or NxCxL in 1-D")
-    add("--kernel", type=_integers, metavar="N", help="the filter's size (default: 3)")
-    add("--stride", type=_integers, metavar="N", help="(default: 1)")
-    add("--padding", type=_integers, metavar="N", help="(default: dilation x (kernel // 2))")
-    add("--dilation", type=_integers, metavar="N", help="(default: 1)")
-    add("--multiplier", type=_count, metavar="M", help="filters for each channel (default: 1)")
-    add("--pointwise", type=_count, metavar="C", help="adds a 1x1 convolution to C channels")
-    add("--bias", action="store_true", help="adds a bias")
+    _add_own_layer(parser)
 
     add = parser.add_argument_group("how to time it").add_argument
     add("--device", choices=("cpu", "cuda"), help="(default: the GPU if there is one)")
@@ -85,6 +75,36 @@ def add_options(parser: ArgumentParser) -> None:
         help="the JSON file, with the chart beside it as .png (default: %(default)s)",
     )
     add("--resume", action="store_true", help="keeps the file's rows and times the missing ones")
+
+
+def add_layers(parser: ArgumentParser) -> None:
+    """The options of `fastdw tune`."""
+    add = parser.add_argument_group("which layers of the suite").add_argument
+    add_list(add, "--group", [layer.group for layer in suite.all_layers()], "all")
+    add_list(add, "--layers-of", [layer.model for layer in suite.all_layers()], "all")
+    add_variants(add, "bf16")
+    _add_own_layer(parser)
+
+
+def _add_own_layer(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "your own layer, in place of the suite", "N is one number, or one for each axis as in 3x5."
+    ).add_argument
+    add("--shape", type=_integers, help="the input: NxCxHxW, or NxCxL in 1-D")
+    add("--kernel", type=_integers, metavar="N", help="the filter's size (default: 3)")
+    add("--stride", type=_integers, metavar="N", help="(default: 1)")
+    add("--padding", type=_integers, metavar="N", help="(default: dilation x (kernel // 2))")
+    add("--dilation", type=_integers, metavar="N", help="(default: 1)")
+    add("--multiplier", type=_count, metavar="M", help="filters for each channel (default: 1)")
+    add("--pointwise", type=_count, metavar="C", help="adds a 1x1 convolution to C channels")
+    add("--bias", action="store_true", help="adds a bias")
+
+
+def tuning_cases(options: Namespace) -> list[Case]:
+    whole = {"block": None, "quick": False, "pass": ["train"], "model": options.layers_of}
+    if not torch.cuda.is_available():
+        raise ArgumentError("tuning needs a GPU, and torch finds none")
+    return cases(Namespace(**vars(options) | whole), torch.device("cuda"))
 
 
 def device(options: Namespace) -> torch.device:

@@ -9,13 +9,10 @@ from fastdw.backends import cuda
 from fastdw.backends.cuda import cache, search
 from fastdw.bench.samples import forward_backward, public_function, random_sample
 from fastdw.bench.suite import Case
-from fastdw.errors import BackendError
 
 
 def run(cases: Sequence[Case]) -> bool:
     """Prints what each case's search found. The table grows as it goes."""
-    if not torch.cuda.is_available():
-        raise BackendError("tuning needs a GPU, and torch finds none")
     print(f"Tuning {cuda.status()}; the table goes to {cache.directory()}")
     device = torch.empty(0, device="cuda").device
     for case in cases:

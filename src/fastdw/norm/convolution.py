@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdw.arguments import Padding, Size
+from fastdw.backends.measuring import measured
 from fastdw.functional import depthwise_conv, separable_conv
 from fastdw.norm.folding import folded
 from fastdw.norm.functional import affine, apply_norm, is_ordinary
@@ -49,8 +50,12 @@ def conv_bn_act(
             return convolve(
                 input, *weights, bias, *geometry, input_activation=input_activation, **after
             )
-    value = convolve(input, *weights, bias, *geometry, input_activation=input_activation)
-    return apply_norm(norm, value, activation, residual)
+    arguments = input, *weights, bias, *geometry
+    if norm.training and not separable and not torch.compiler.is_compiling() and is_ordinary(norm):
+        value, moments = measured(lambda: convolve(*arguments, input_activation=input_activation))
+    else:
+        value, moments = convolve(*arguments, input_activation=input_activation), None
+    return apply_norm(norm, value, activation, residual, moments)
 
 
 def computing_dtype(tensor: Tensor) -> torch.dtype:
