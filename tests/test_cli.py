@@ -126,7 +126,8 @@ def test_bench_times_a_users_layer(command):
 
 
 def test_bench_filters_the_suite(command):
-    filters = "--group irregular --model inception_next_tiny --layout channels_last --pass forward"
+    filters = "--group irregular --layers-of inception_next_tiny --layout channels_last"
+    filters += " --pass forward"
     assert command(f"bench --device cpu --row-seconds 0.001 {filters}")[0] == 0
     cases = [row["case"] for row in saved()["rows"]]
     found = [(case["layer"]["model"], case["layout"], case["mode"]) for case in cases]
@@ -248,3 +249,48 @@ def test_resume_names_what_differs(command):
         assert status == 2
         assert message in err
         assert saved() == data
+
+
+MODEL = "bench --device cpu --model nin --batch 2 --size 8 --mode eager --row-seconds 0.001"
+MODEL_RESULT = Path("fastdw-bench-models.json")
+
+
+def test_bench_times_a_whole_model_and_keeps_every_run(command):
+    status, out, _ = command(f"{MODEL} --pass train")
+    assert status == 0 and "2x3x8x8" in out and "after MB" in out
+    assert command(f"{MODEL} --resume")[0] == 0
+    (train,), (forward,) = (run["rows"].values() for run in saved(MODEL_RESULT)["runs"])
+    assert (train["case"]["step"], forward["case"]["step"]) == ("train", "forward")
+    assert train["speedup"] == train["seconds"]["before"] / train["seconds"]["after"]
+    assert train["peak_bytes"]["after"] > 4 * 966_986 > forward["peak_bytes"]["after"] > 0
+
+
+@pytest.mark.parametrize("name", ["timm:test_efficientnet", "shufflenet_v2_x0_5"])
+def test_bench_finds_the_models_of_other_libraries(command, name):
+    pytest.importorskip("timm")
+    status, out, _ = command(f"{MODEL.replace('nin', name)} --pass forward --size 64")
+    assert status == 0 and name in out
+
+
+def test_bench_reports_a_model_that_fails(command):
+    status, _, err = command(f"{MODEL} --size 1 --pass forward")
+    assert status == 1 and "FAILED RuntimeError" in err
+    assert saved(MODEL_RESULT)["runs"][0]["failures"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model fastdw:vgg", "no image classifier of fastdw (xception, nin)"),
+        ("--model keras:xception", "a prefix is one of"),
+        ("--model nin --group 3x3", "takes no --group; --layers-of picks"),
+        ("--model nin --mode graphed", "needs a GPU"),
+        ("--model nin --output mine.json", "mine.json is broken, or no result"),
+        ("--batch 4", "needs --model"),
+    ],
+)
+def test_bench_refuses_bad_model_options(command, arguments, message):
+    Path("mine.json").write_text("[1]")
+    status, _, err = command(f"bench --device cpu {arguments}")
+    assert status == 2 and message in err
+    assert Path("mine.json").read_text() == "[1]"

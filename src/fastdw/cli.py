@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 
 from fastdw import __version__, check, dispatch, info
+from fastdw.bench import model as bench_model
 from fastdw.bench import options as bench_options
 from fastdw.bench import tune
 from fastdw.bench.run import run
@@ -57,13 +58,23 @@ def _parser() -> ArgumentParser:
 
 
 def _bench(options: Namespace) -> bool:
-    """Times fastdw beside PyTorch, on layers of real networks or on your own."""
+    """Times fastdw beside PyTorch, on layers of real networks, your own, or whole models."""
     with dispatch.backend(options.backend or dispatch.forced_backend()):
         device = bench_options.device(options)
+        if options.model:
+            return bench_model.run(
+                bench_options.model_cases(options, device),
+                device,
+                bench_options.output(options),
+                command=options.line,
+                row_seconds=bench_options.row_seconds(options),
+                time_limit=bench_options.time_limit(options),
+                resume=options.resume,
+            )
         return run(
             bench_options.cases(options, device),
             device,
-            options.output,
+            bench_options.output(options),
             command=options.line,
             interface=options.interface,
             row_seconds=bench_options.row_seconds(options),

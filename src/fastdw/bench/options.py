@@ -4,12 +4,13 @@ import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from fastdw import dispatch
-from fastdw.bench import blocks, suite
+from fastdw.bench import blocks, model, suite
 from fastdw.bench.contenders import INTERFACES
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import Case, Layer
@@ -21,6 +22,10 @@ QUICK_ROW_SECONDS = 0.12
 QUICK_TIME_LIMIT = 20.0
 LARGEST = 2**31 - 1
 SHAPE_OPTIONS = ("kernel", "stride", "padding", "dilation", "multiplier", "pointwise", "bias")
+MODEL_OPTIONS = ("mode", "batch", "size")
+MODEL_BATCH = {"cuda": 64, "cpu": 8}
+LAYER_OPTIONS = ("group", "layers_of", "shape", *SHAPE_OPTIONS)
+OUTPUT, MODEL_OUTPUT = Path("fastdw-bench.json"), Path("fastdw-bench-models.json")
 
 
 def add_variants(add: Callable[..., object], default_dtype: str) -> None:
@@ -40,7 +45,7 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to time").add_argument
     add("--quick", action="store_true", help="one layer of each group, in under 45 seconds")
     add_list(add, "--group", [layer.group for layer in suite.all_layers()], "all")
-    add_list(add, "--model", [layer.model for layer in suite.all_layers()], "all")
+    add_list(add, "--layers-of", [layer.model for layer in suite.all_layers()], "all")
     add_variants(add, "bf16 on a GPU, fp32 on a CPU")
     add_list(add, "--pass", list(suite.PASSES), "both; train is forward and all gradients")
     add(
@@ -52,6 +57,20 @@ def add_options(parser: ArgumentParser) -> None:
     )
 
     _add_own_layer(parser)
+
+    add = parser.add_argument_group(
+        "whole models, in place of the suite", "The default layout is channels_last."
+    ).add_argument
+    add(
+        "--model",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="times xception, nin, or models of timm or torchvision, before and after accelerate",
+    )
+    add_list(add, "--mode", list(model.MODES), "eager and compiled; eager with --quick")
+    add("--batch", type=_count, metavar="N", help="(default: 64 on a GPU, 8 on a CPU)")
+    add("--size", type=_count, metavar="N", help="the images' side (default: the model's own)")
 
     add = parser.add_argument_group("how to time it").add_argument
     add("--device", choices=("cpu", "cuda"), help="(default: the GPU if there is one)")
@@ -70,9 +89,9 @@ def add_options(parser: ArgumentParser) -> None:
     add(
         "--output",
         type=Path,
-        default="fastdw-bench.json",
         metavar="FILE",
-        help="the JSON file, with the chart beside it as .png (default: %(default)s)",
+        help=f"the JSON file, with the chart beside it as .png (default: {OUTPUT}, "
+        f"or with --model {MODEL_OUTPUT})",
     )
     add("--resume", action="store_true", help="keeps the file's rows and times the missing ones")
 
@@ -121,7 +140,42 @@ def device(options: Namespace) -> torch.device:
     return torch.empty(0, device=name).device
 
 
+def output(options: Namespace) -> Path:
+    return options.output or (MODEL_OUTPUT if options.model else OUTPUT)
+
+
+def model_cases(options: Namespace, device: torch.device) -> list[model.ModelCase]:
+    """Eager rows come first, because compiling can take minutes."""
+    given = [name.replace("_", "-") for name in LAYER_OPTIONS if getattr(options, name)]
+    given += ["block"] * (options.block is not None)
+    given += ["interface"] * (options.interface != "function")
+    if given:
+        raise ArgumentError(
+            f"--model times a whole model, so it takes no --{given[0]}; "
+            "--layers-of picks a model's rows from the suite"
+        )
+    eager_only = options.quick or options.skip_compiled
+    modes = options.mode or (["eager"] if eager_only else ["eager", "compiled"])
+    if "graphed" in modes and device.type != "cuda":
+        raise ArgumentError("--mode graphed replays a CUDA graph, so it needs a GPU")
+    batch = options.batch or MODEL_BATCH[device.type]
+    variants = product(
+        modes,
+        options.model,
+        options.dtype or [suite._usual(device)],
+        options.layout or ["channels_last"],
+        vars(options)["pass"] or suite.PASSES,
+    )
+    return [
+        model.ModelCase(name, batch, options.size, dtype, layout, step, mode)
+        for mode, name, dtype, layout, step in dict.fromkeys(variants)
+    ]
+
+
 def cases(options: Namespace, device: torch.device) -> list[Case]:
+    for name in MODEL_OPTIONS:
+        if getattr(options, name):
+            raise ArgumentError(f"--{name} describes a whole model, so it needs --model")
     layers = [_own_layer(options)] if options.shape else _suite_layers(options, device)
     if options.block is not None:
         layers = _blocks(options, layers, device)
@@ -152,7 +206,7 @@ def _suite_layers(options: Namespace, device: torch.device) -> list[Layer]:
         layer
         for layer in suite.layers_for(device)
         if (not options.group or layer.group in options.group)
-        and (not options.model or layer.model in options.model)
+        and (not options.layers_of or layer.model in options.layers_of)
     ]
 
 
@@ -161,7 +215,7 @@ def _blocks(options: Namespace, layers: list[Layer], device: torch.device) -> li
     chosen = bool(options.shape or options.group)
     found = []
     for name in options.block or blocks.KINDS:
-        around = blocks.layers_of(name, layers, device, chosen, bool(options.model))
+        around = blocks.layers_of(name, layers, device, chosen, bool(options.layers_of))
         if options.block and not around:
             raise ArgumentError(
                 f"--block {name} needs {blocks.KINDS[name].needs}, and these options give none"
@@ -171,8 +225,8 @@ def _blocks(options: Namespace, layers: list[Layer], device: torch.device) -> li
 
 
 def _own_layer(options: Namespace) -> Layer:
-    if options.group or options.model:
-        raise ArgumentError("--shape replaces the suite, so it takes no --group or --model")
+    if options.group or options.layers_of:
+        raise ArgumentError("--shape replaces the suite, so it takes no --group or --layers-of")
     if len(options.shape) not in (3, 4) or 0 in options.shape:
         raise ArgumentError(
             f"--shape is {'x'.join(map(str, options.shape))}, "
