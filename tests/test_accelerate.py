@@ -238,6 +238,22 @@ def test_the_function_is_unchanged_on_a_gpu(name, layout):
         assert_same(plain, fast, X.to("cuda", memory_format=layout))
 
 
+def test_on_each_backend(device):
+    """On CUDA, the depthwise kernel also takes the statistics for the BatchNorm."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        layers = nn.Sequential(depthwise(), nn.BatchNorm2d(C), nn.ReLU6())
+        plain, fast = twins(layers.to(device, memory_format=torch.channels_last))
+        assert_same(plain, fast, X.to(device, memory_format=torch.channels_last), modes=["train"])
+
+
+def test_training_mode_without_gradients():
+    plain, fast = twins(Block())
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert distance(fast(X), plain(X)) < 1e-5
+    assert distance([*fast.buffers()], [*plain.buffers()]) < 1e-5
+
+
 def test_one_dimension():
     model = nn.Sequential(
         *(nn.Conv1d(C, C, 4, padding=2, groups=C), nn.BatchNorm1d(C), nn.SiLU()),
@@ -268,8 +284,8 @@ def test_unbatched_and_bad_inputs_get_torchs_answer():
 def test_what_is_fused():
     model = accelerate(Block())
     training = notes(model, X)
-    assert training["dw"][0].startswith("cpu:")
-    assert training["bn"] == ("cpu:norm", "with ReLU")
+    assert training["dw"][0].startswith("cpu:") and training["dw"][0].endswith(" cpu:norm")
+    assert (training["dw"][1], training["bn"][1]) == ("with BatchNorm, ReLU", "in dw")
     assert training["bn2"] == ("cpu:norm", "with residual")
     assert training["pw"] == ("torch", "not depthwise")
     assert training["body.2"] == ("", "not called")

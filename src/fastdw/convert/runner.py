@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from fastdw.activations import FUNCTIONS, IN_PLACE
+from fastdw.backends.measuring import measured
 from fastdw.convert.kinds import (
     DENSE,
     DEPTHWISE,
@@ -139,17 +140,19 @@ def _call(step: Any, x: Any, residual: Any) -> Any:
     return IN_PLACE[step[:-1]](x) if is_in_place(step) else FUNCTIONS[step](x)
 
 
-def _norm(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance:
+def _norm(
+    layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any, moments: Tensor | None = None
+) -> Advance:
     """BatchNorm, [residual], [activation]."""
     norm, i = layers[i], i + 1
     if not (kinds[i] == JOIN and _is_like(residual, x.shape, x.dtype, x)):
         residual = None
     elif torch.is_grad_enabled():  # With an activation too, the residual would be saved.
-        return fused_forward(norm, x, None, residual), i + 1
+        return fused_forward(norm, x, None, residual, moments), i + 1
     else:
         i += 1
     activation = kinds[i] if kinds[i] in FUNCTIONS else None
-    return fused_forward(norm, x, activation, residual), i + (activation is not None)
+    return fused_forward(norm, x, activation, residual, moments), i + (activation is not None)
 
 
 def _depthwise(
@@ -174,7 +177,11 @@ def _depthwise(
     # A backward pass would have to run a bias or an activation between the two steps again.
     pairs = kinds[i] == DENSE and (infers or (bias is None and between is None))
     if not (pairs and _is_pointwise(layers[i], weight.shape[0], x.dim() - 2)):
-        return depthwise_conv(input, weight, bias, *geometry, **first, activation=between), i
+        arguments = input, weight, bias, *geometry
+        if kinds[i] == NORM and between is None and layers[i].training and not _compiling():
+            x, moments = measured(lambda: depthwise_conv(*arguments, **first))
+            return _norm(layers, i, kinds, x, residual, moments)
+        return depthwise_conv(*arguments, **first, activation=between), i
 
     folds = infers and (not x.is_cpu or x.numel() >= CPU_PIXELS_A_CHANNEL * x.shape[1] ** 2)
     second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, folds)
