@@ -3,10 +3,12 @@ import os
 # Before torch loads: its threads would otherwise spin on cores that other workers need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import zlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import HAS_GPU, emulating
+from support import HAS_GPU, INTERPRETS, emulating, interpreting
 
 import fastdw
 from fastdw import dispatch
@@ -20,10 +22,39 @@ settings.register_profile(
 )
 settings.load_profile("fastdw")
 
+# The files whose `device` tests also run on Triton. The interpreter takes one case in so many.
+TRITON_TESTS = {
+    "test_do": 3,
+    "test_hard_cases": 8,
+    "test_kernels": 6,
+    "test_options": 4,
+    "test_properties": 1,
+    "test_triton": 1,
+}
+if INTERPRETS:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+
 
 def pytest_configure(config):
     # Kernels are kept between runs, but apart from the user's own cache.
     os.environ.setdefault("FASTDW_CACHE_DIR", str(config.rootpath / "build" / "kernels"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps the Triton cases of the kernel tests; in the interpreter, a fixed sample of them."""
+
+    def is_kept(item):
+        kind = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if kind not in ("interpreter", "triton-gpu"):
+            return True
+        if item.path.stem not in TRITON_TESTS:
+            return False
+        if kind == "triton-gpu" or os.environ.get("FASTDW_INTERPRET_ALL") == "1":
+            return True
+        return zlib.crc32(item.name.encode()) % TRITON_TESTS[item.path.stem] == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):
@@ -43,12 +74,26 @@ def fresh_plans():
     dispatch.clear_caches()
 
 
-@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "cpu",
+        "emulator",
+        "interpreter",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "triton-gpu")),
+    ]
+)
 def device(request):
     """Forces one of our kernel backends, and gives the device whose tensors it takes."""
     if request.param == "emulator":
         with emulating():
             yield "cpu"
+    elif request.param == "interpreter":
+        with interpreting():
+            yield "cpu"
+    elif request.param == "triton-gpu":
+        pytest.importorskip("triton")
+        with fastdw.backend("triton"):
+            yield "cuda"
     else:
         name = "cuda" if request.param == "gpu" else "cpu"
         with fastdw.backend(name):

@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import dataclasses
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -19,6 +21,9 @@ from fastdw.backends.cuda.device import H100
 from fastdw.backends.cuda.emulator import Emulator
 
 HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+# A process can either interpret Triton kernels or compile them.
+INTERPRETS = HAS_TRITON and not HAS_GPU
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 COMPILER = shlex.split(os.environ.get("CXX") or "c++")
 TESTS = Path(__file__).parent
@@ -41,6 +46,27 @@ def emulating(gpu=SMALL_GPU):
             yield emulator
         finally:
             dispatch.clear_caches()
+
+
+@contextmanager
+def interpreting():
+    """Forces the triton backend, in Triton's interpreter."""
+    if not INTERPRETS:
+        pytest.skip("needs Triton, and no GPU in sight")
+    from triton.runtime import interpreter
+
+    # Its overflow checks are slow, and only its debug mode reads their results.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    with (
+        mock.patch.object(builder, "options", options),
+        fastdw.backend("triton"),
+    ):
+        yield
+
+
+def is_interpreted(device):
+    return device == "cpu" and dispatch.forced_backend() == "triton"
 
 
 def is_emulated(device):

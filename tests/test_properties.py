@@ -8,7 +8,7 @@ import os
 import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, is_emulated
+from support import DTYPES, is_emulated, is_interpreted
 
 from fastdw import oracle
 from fastdw.bench.samples import make_problem, public_function, random_sample
@@ -66,10 +66,10 @@ def draw_view(random, tensor):
 
 
 def test_every_draw_matches_the_oracle(device):
-    emulated = is_emulated(device)
+    draws = 3 if is_interpreted(device) else 25 if is_emulated(device) else 300
 
     @seed(int(os.environ.get("FASTDW_SEED", 0)))
-    @settings(max_examples=int(os.environ.get("FASTDW_DRAWS", 25 if emulated else 300)))
+    @settings(max_examples=int(os.environ.get("FASTDW_DRAWS", draws)))
     @given(st.randoms(use_true_random=True))
     def check(random):
         problem = draw_problem(random, device)

@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     reach: int  # No offset or index that matters is larger.
     warps: int = 4
     stages: int = 1
+    registers: int = 0  # The most for a thread; zero leaves it to the compiler.
 
     @property
     def is_wide(self) -> bool:

@@ -27,7 +27,7 @@ _interpreter_lock = threading.Lock()  # It keeps the running program's number in
 @cache
 def gpu(device: torch.device) -> Gpu:
     if INTERPRETED:
-        return Gpu(processors=1)
+        return Gpu(processors=1, warp=128)  # It runs a whole tile in step.
     found = target(device)
     if found.backend == "cuda" and found.arch < 80:
         raise BackendError(
@@ -68,7 +68,10 @@ def compiled(launch: Launch, target: GPUTarget) -> Any:
         {"K": _as_constexpr(launch.constants).value},
         {(i,): [["tt.divisibility", 16]] for i in range(len(launch.pointers))},
     )
-    return triton.compile(source, target, {"num_warps": launch.warps, "num_stages": launch.stages})
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    if launch.registers and target.backend == "cuda":
+        options["maxnreg"] = launch.registers
+    return triton.compile(source, target, options)
 
 
 def _code_of(launch: Launch) -> Launch:

@@ -113,7 +113,8 @@ class Fused(Lazy):
             self._sizes,
             constants,
             tiles.reach(problem),
-            warps=tiles.FUSED_THREADS // self.gpu.warp,
+            warps=max(tiles.FUSED_THREADS // self.gpu.warp, 1),
+            registers=tiles.FUSED_REGISTERS,
         )
         return self.load(launch)
 
@@ -130,7 +131,8 @@ class Fused(Lazy):
             (*self._sizes, parts),
             constants,
             max(tiles.reach(problem), parts * (entries + 1)),
-            warps=tiles.FUSED_THREADS // self.gpu.warp,
+            warps=max(tiles.FUSED_THREADS // self.gpu.warp, 1),
+            registers=tiles.FUSED_REGISTERS,
         )
         return self.load(launch), Finish(problem, parts, 1, entries)
 

@@ -12,7 +12,7 @@ from fastdw.problem import Axis
 def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
     """Its last size is the number of parts. `registers` replaces the patch's estimate."""
     problem, work, rows, columns, _ = patch
-    constants = _constants(patch)
+    constants = _constants(patch, gpu)
     strips = columns.count * columns.pitch
     lanes = problem.batch * strips
     walks = ceil_div(lanes, constants.tile) * rows.pitch
@@ -53,11 +53,14 @@ def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
     )
 
 
-def _constants(patch: Patch) -> Constants:
+def _constants(patch: Patch, gpu: Gpu) -> Constants:
     problem, work, rows, columns, depth = patch
     filters, block = problem.depthwise_channels, problem.multiplier
     if problem.channels_last:
         block = tiles.channel_block(filters, tiles.CHANNEL_BLOCK)
+    elif problem.dims == 2:  # A warp that is wider than a row takes the next planes too.
+        planes = max(gpu.warp // tiles.power_of_two(columns.count * columns.pitch), 1)
+        block = max(tiles.channel_block(filters, planes, 1), block)
     channels = (filters, problem.channels) if work.backward else (problem.channels, filters)
     source, target = (
         Constants(

@@ -22,8 +22,9 @@ FUSED_OUTPUTS = 256  # The most pointwise outputs that are fused.
 FUSED_BACKWARD_OUTPUTS = 128
 FUSED_TAPS = 9
 FUSED_THREADS = 256
-FUSED_BLOCK = 64  # The most channels in a tile of the intermediate.
-FUSED_ELEMENTS = 4096  # Of that tile.
+FUSED_REGISTERS = 128  # So that a processor holds two programs.
+FUSED_BLOCK = 32  # The most channels in a tile of the intermediate.
+FUSED_ELEMENTS = 2048  # Of that tile.
 FUSED_TOTALS = 16384  # The most outputs of a program.
 
 VECTOR_BYTES = 16

@@ -1,0 +1,162 @@
+"""The Triton backend: each kernel's own corners, its compiled code, and its place in dispatch."""
+
+import json
+
+import pytest
+import torch
+from support import DTYPES, HAS_TRITON, TESTS, assert_matches_oracle, run_python
+
+from fastdw import dispatch, oracle
+from fastdw.backends import cuda, triton
+from fastdw.bench.samples import forward_backward, make_problem, public_function, random_sample
+from fastdw.errors import BackendError, BackendMissingError
+from fastdw.problem import Factors, Options
+
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+on_triton = pytest.mark.parametrize(
+    "device", ["interpreter", pytest.param("triton-gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
+# The plan, dtype, channels_last, and the arguments of `make_problem`.
+CASES = {
+    "16-byte rows": ("stencil", "bf16", False, (1, 2, 9, 256), 3, 1, 1),
+    "tall, so in chunks": ("stencil", "fp32", True, (1, 4, 50, 2), 3, 1, 1),
+    "several tiles": ("stencil", "fp16", True, (33, 72, 2, 3), 3, 1, 1),
+    "multiplier 2": ("stencil", "bf16", True, (2, 3, 7, 6), 3, 2, 1, 1, 2),
+    "multiplier 4": ("stencil", "fp32", False, (2, 3, 5, 8), 3, 1, 1, 1, 4, 0, Options("gelu")),
+    "stride and dilation": ("stencil", "fp32", False, (2, 2, 9, 12), (2, 3), (3, 2), (1, 2), 2),
+    "stride over the span": ("stencil", "fp16", False, (2, 2, 9, 16), (1, 2), (2, 4)),
+    "full padding": ("stencil", "fp32", True, (2, 4, 4, 5), 3, 1, ((4, 7), (3, 0)), (2, 3)),
+    "both activations": (
+        *("stencil", "bf16", False, (2, 4, 6, 8), 3, 2, 1, 1, 1, 0),
+        Options("hardswish", activation="gelu"),
+    ),
+    "composed in the kernel": (
+        *("stencil", "bf16", True, (2, 4, 5, 5), 3, 1, 1, 1, 2, 0),
+        Options(activation="silu", D=Factors((3, 3), 18, True)),
+    ),
+    "one tile of columns": ("banded", "bf16", False, (3, 2, 9, 18), (5, 13), 1, ((1, 3), (6, 2))),
+    "wide": ("banded", "fp16", False, (1, 1, 5, 72), (4, 13), 1, (2, 6)),
+    "dilated": ("banded", "bf16", True, (2, 2, 7, 11), (6, 9), 1, (5, 8), 2),
+    "1-D, in chunks": ("banded", "bf16", True, (2, 2, 101), 70, 1, "causal"),
+    "multiplier 3": ("general", "bf16", True, (2, 3, 6, 7), (2, 3), 2, (3, 1), 1, 3),
+    "two blocks of channels": ("fused", "fp16", True, (2, 40, 11, 9), 3, 2, 1, 1, 1, 21),
+    "every option": (
+        *("fused", "bf16", True, (2, 8, 9, 9), 3, 1, 1, 1, 1, 16),
+        Options("relu", True, "silu", True, "hardswish"),
+    ),
+    "too wide to fuse backward": ("fused", "bf16", True, (2, 8, 30), 4, 1, 2, 2, 1, 136),
+}
+
+
+def problem_for(name, device):
+    _, dtype, channels_last, *arguments = CASES[name]
+    return make_problem(*arguments, dtype=DTYPES[dtype], channels_last=channels_last, device=device)
+
+
+@on_triton
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_oracle(device, name):
+    problem = problem_for(name, device)
+    assert dispatch.plan(problem).name == f"triton:{CASES[name][0]}"
+    assert_matches_oracle(problem)
+
+
+@on_triton
+@pytest.mark.parametrize(
+    "name", ["one tile of columns", "dilated", "stride and dilation", "two blocks of channels"]
+)
+def test_a_bad_input_reaches_only_its_windows(device, name):
+    problem = problem_for(name, device)
+    sample = random_sample(problem)
+    with torch.no_grad():
+        sample.input[0, 0, 0, 0] = sample.input[1, 0, -1, -1] = 0
+        clean = [result.clone() for result in oracle.exact(problem, *sample)]
+        sample.input[0, 0, 0, 0], sample.input[1, 0, -1, -1] = torch.inf, torch.nan
+    results = forward_backward(public_function(problem, sample), sample)
+    ones = [torch.ones_like(weight) for weight in sample.weights]
+    mask = (~sample.input.isfinite()).double()
+    reached = oracle.exact(problem, torch.ones_like(sample.grad_output), mask, ones, None)
+    for i in (0, 2):  # The output, and the filter's gradient.
+        good = reached[i] == 0
+        assert torch.equal(results[i].isfinite(), good)
+        torch.testing.assert_close(results[i][good].double(), clean[i][good], rtol=0.01, atol=0.05)
+
+
+@needs_triton
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_compiled_code(target):
+    program = TESTS / "programs" / "triton_code.py"
+    codes = json.loads(run_python(program, target, TRITON_INTERPRET=0))
+    assert len(codes) == 13
+    assert not {name: code for name, code in codes.items() if code["spilled_bytes"]}
+    products = ["banded.convolve", "banded.correlate", "separable.forward", "separable.backward"]
+    for name in products:
+        assert codes[name]["matrix_instructions"], name
+    for name in [*products, "stencil.stencil", "transpose.transpose"]:
+        assert codes[name]["load_bytes"] == 16, name
+
+
+@needs_triton
+def test_the_batch_and_the_length_are_not_compiled_in(monkeypatch):
+    from fastdw.backends.triton import planner, runtime
+    from fastdw.backends.triton.launch import Gpu
+
+    loaded = []
+    monkeypatch.setattr(runtime, "gpu", lambda _: Gpu(132))
+    monkeypatch.setattr(runtime, "registers", lambda *_: 0)
+    monkeypatch.setattr(runtime, "load", lambda launch, _: loaded.append(launch))
+
+    def binaries(batch, length):
+        loaded.clear()
+        for kernel, pointwise, last in [(4, 0, False), (3, 16, True), (63, 0, False)]:
+            form = {"pointwise": pointwise, "dtype": torch.bfloat16, "channels_last": last}
+            planner.plan(make_problem((batch, 64, length), kernel, **form), True).prepare()
+        return [runtime._code_of(launch) for launch in loaded]
+
+    assert binaries(1, 72) == binaries(48, 4104)
+    assert not any(launch.is_wide for launch in binaries(48, 4104))
+    assert all(launch.is_wide for launch in binaries(2**13, 4104) if "stencil" in launch.kernel)
+
+
+@pytest.mark.parametrize("error", [BackendError, BackendMissingError])
+def test_it_takes_the_gpus_that_the_cuda_backend_refuses(monkeypatch, fresh_plans, error):
+    def refuse(*_, **__):
+        raise error("it needs an NVIDIA GPU")
+
+    problem = make_problem((2, 8, 9, 9), 3)._replace(device=torch.device("cuda", 0))
+    monkeypatch.setattr(triton, "plan", lambda problem, forced: ("triton", forced))
+    monkeypatch.setattr(cuda, "runtime_for", refuse)
+    assert dispatch.plan(problem) == ("triton", False)
+
+
+def test_it_leaves_what_the_cuda_backend_hands_to_torch(monkeypatch, fresh_plans):
+    def refuse(*_, **__):
+        raise BackendError("torch is faster")
+
+    problem = make_problem((2, 8, 9, 9), 3)._replace(device=torch.device("cuda", 0))
+    monkeypatch.setattr(triton, "plan", lambda problem, forced: "triton")
+    monkeypatch.setattr(cuda, "runtime_for", lambda _: None)
+    monkeypatch.setattr(cuda, "plan", refuse)
+    assert dispatch.plan(problem).name == "torch"
+
+
+def test_everything_else_works_without_triton():
+    program = """
+import sys, torch, fastdw
+from fastdw import info
+print("triton" in sys.modules)
+sys.modules["triton"] = None
+x, w = torch.randn(1, 4, 9), torch.randn(4, 1, 3)
+torch.testing.assert_close(fastdw.conv1d(x, w, groups=4), torch.conv1d(x, w, groups=4))
+print(dict(info.report())["triton backend"])
+try:
+    with fastdw.backend("triton"):
+        fastdw.conv1d(x, w, groups=4)
+except fastdw.BackendError as error:
+    print(error)
+"""
+    imported, status, refusal = run_python("-c", program).splitlines()
+    assert imported == "False"
+    assert status.startswith("not usable: Triton cannot be imported")
+    assert refusal.startswith("the triton backend cannot run this call: Triton cannot be imported")
