@@ -7,8 +7,12 @@ import zlib
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
+
 from hypothesis import HealthCheck, settings
-from support import HAS_GPU, INTERPRETS, emulating, interpreting
+from support import HAS_GPU, emulating, interpreting
 
 import fastdw
 from fastdw import dispatch
@@ -25,14 +29,12 @@ settings.load_profile("fastdw")
 # The files whose `device` tests also run on Triton. The interpreter takes one case in so many.
 TRITON_TESTS = {
     "test_do": 3,
-    "test_hard_cases": 8,
-    "test_kernels": 6,
+    "test_hard_cases": 0,  # Its layers have real sizes.
+    "test_kernels": 12,
     "test_options": 4,
     "test_properties": 1,
     "test_triton": 1,
 }
-if INTERPRETS:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 
 
 def pytest_configure(config):
@@ -51,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         if kind == "triton-gpu" or os.environ.get("FASTDW_INTERPRET_ALL") == "1":
             return True
-        return zlib.crc32(item.name.encode()) % TRITON_TESTS[item.path.stem] == 0
+        step = TRITON_TESTS[item.path.stem]
+        return step > 0 and zlib.crc32(item.name.encode()) % step == 0
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)

@@ -83,6 +83,21 @@ def test_a_bad_input_reaches_only_its_windows(device, name):
         torch.testing.assert_close(results[i][good].double(), clean[i][good], rtol=0.01, atol=0.05)
 
 
+@on_triton
+@pytest.mark.parametrize("name", ["multiplier 4", "dilated", "multiplier 3", "every option"])
+def test_each_gradient_alone(device, name):
+    problem = problem_for(name, device)
+    sample = random_sample(problem)
+    for i, wanted in enumerate(sample.leaves, 1):
+        for leaf in sample.leaves:
+            leaf.requires_grad_(leaf is wanted)
+        output = public_function(problem, sample)(sample.input)
+        results = [None] * (len(sample.leaves) + 1)
+        (results[i],) = torch.autograd.grad(output, wanted, sample.grad_output)
+        (ratio,) = oracle.error_ratios(problem, results, *sample).values()
+        assert ratio <= 1, oracle.result_names(problem)[i]
+
+
 @needs_triton
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_compiled_code(target):
@@ -143,10 +158,11 @@ def test_it_leaves_what_the_cuda_backend_hands_to_torch(monkeypatch, fresh_plans
 
 def test_everything_else_works_without_triton():
     program = """
-import sys, torch, fastdw
-from fastdw import info
-print("triton" in sys.modules)
+import sys
 sys.modules["triton"] = None
+import torch, fastdw
+from fastdw import info
+print([name for name in sys.modules if name.startswith("fastdw.backends.triton.")])
 x, w = torch.randn(1, 4, 9), torch.randn(4, 1, 3)
 torch.testing.assert_close(fastdw.conv1d(x, w, groups=4), torch.conv1d(x, w, groups=4))
 print(dict(info.report())["triton backend"])
@@ -157,6 +173,6 @@ except fastdw.BackendError as error:
     print(error)
 """
     imported, status, refusal = run_python("-c", program).splitlines()
-    assert imported == "False"
+    assert imported == "[]"
     assert status.startswith("not usable: Triton cannot be imported")
     assert refusal.startswith("the triton backend cannot run this call: Triton cannot be imported")

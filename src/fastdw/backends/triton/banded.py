@@ -1,5 +1,6 @@
 """The plan for large 16-bit filters, with no options. channels_last is transposed around it."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +36,10 @@ class Banded(Lazy):
         self.once(self._convolution, False)
         self.once(self._convolution, True)
         self.once(self._correlation)
+        if self.problem.channels_last:
+            for shape in (self.problem.input_shape, self.problem.output_shape):
+                self.once(self._transposition, math.prod(shape), True)
+                self.once(self._transposition, math.prod(shape), False)
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         output = self.new_output(input)

@@ -26,6 +26,8 @@ _interpreter_lock = threading.Lock()  # It keeps the running program's number in
 
 @cache
 def gpu(device: torch.device) -> Gpu:
+    if isinstance(tl.sum, triton.JITFunction) == INTERPRETED:
+        raise BackendError("TRITON_INTERPRET changed after Triton was imported")
     if INTERPRETED:
         return Gpu(processors=1, warp=128)  # It runs a whole tile in step.
     found = target(device)
