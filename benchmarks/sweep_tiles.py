@@ -70,7 +70,7 @@ def pinned(problem: Problem, launch: Launch | None) -> Plan:
     runtime = cuda.runtime_for(problem.device)
     plan = Depthwise(problem, runtime)
     if problem.pointwise:
-        plan = Separable(problem, runtime, Matmul(problem))
+        plan = Separable(problem, runtime, Matmul(problem), 0 if launch else None)
     if launch:
         vars(plan).update(_choose=lambda *_: launch, _fits=True)
     return plan

@@ -10,7 +10,7 @@ from support import HAS_GPU, SMALL_GPU, assert_matches_oracle, emulating
 import fastdw
 from fastdw import oracle
 from fastdw.backends import cuda
-from fastdw.backends.cuda import fused_backward, tiles, transpose
+from fastdw.backends.cuda import fused_backward, separable, tiles, transpose
 from fastdw.backends.cuda.depthwise import Depthwise
 from fastdw.bench.samples import forward_backward, make_problem, public_function, random_sample
 from fastdw.problem import Options
@@ -21,6 +21,7 @@ SEED = int(os.environ.get("FASTDW_SEED", 0))
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def where(request, monkeypatch, fresh_plans):
     monkeypatch.setattr(Depthwise, "backward", None)  # Two steps must not pass for one.
+    monkeypatch.setattr(separable, "BACKWARD_LIMIT", {False: 256, True: 256})
     with fastdw.backend("cuda") if request.param == "gpu" and HAS_GPU else emulating():
         yield "cuda" if request.param == "gpu" else "cpu"
 

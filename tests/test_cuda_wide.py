@@ -36,7 +36,7 @@ def test_it_matches_the_oracle(where, geometry, dtype, channels_last, options):
     if runtime.device.arch != 90:
         pytest.skip("needs a Hopper GPU")
     plan, sample = (
-        separable.plan(problem, runtime, Matmul(problem), wide=True),
+        separable.plan(problem, runtime, Matmul(problem), 0, wide=True),
         random_sample(problem),
     )
     assert plan.name == "cuda:wide"

@@ -1,6 +1,6 @@
 // Register-tiled depthwise forward, and the one-pass backward, in either layout.
 // A block stays on one slice of channels, so its threads load their filters once. It walks over
-// tiles through kStages stages of shared memory: later tiles' copies fly while this one is
+// tiles through two or three stages of shared memory: later tiles' copies fly while this one is
 // computed. Every tensor crosses device memory once; only the tiles' halos are read again, from L2.
 #pragma once
 
@@ -15,7 +15,7 @@ struct DepthwiseParams {
   // reads `input`, which has that shape too.
   View source, input, owned;
   int zero_bytes;  // The stages follow the row of zeros.
-  int stage_bytes;
+  int stages, stage_bytes;
 };
 
 // Reads the block's filters, then calls fetch(stage, tile) ahead of compute(stage, tile).
@@ -26,21 +26,23 @@ FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C
   int index = block_index();
   const int slice = tiling.slices.split(index);
   const Shared stages = shared_memory() + p.zero_bytes;
-  const Shared last = stages + (C::kStages - 1) * p.stage_bytes;
+  const Shared last = stages + (p.stages - 1) * p.stage_bytes;
   const auto start = [&](Shared stage, int ahead) {
     const int later = index + ahead * tiling.parts;
     if (later < tiling.tiles) fetch(stage, tiling.tile(later, slice));
     end_batch();
   };
 
+  const auto wait_for_tile = [&] { p.stages == 2 ? wait_for_batches<0>() : wait_for_batches<1>(); };
+
   // The filters borrow the last stage.
   const Point first = tiling.tile(index, slice);
   C::SourceLayout::clear(p.zero_bytes);
   if constexpr (!C::kComposed) Patch<C>::fetch_filters(tiling, last, weight, D, first);
 #pragma unroll 1
-  for (int i = 0; i < C::kStages - 1; ++i) start(stages + i * p.stage_bytes, i);
+  for (int i = 0; i < p.stages - 1; ++i) start(stages + i * p.stage_bytes, i);
   if constexpr (C::kComposed) Patch<C>::fetch_filters(tiling, last, weight, D, first);
-  wait_for_batches<C::kStages - 2>();
+  wait_for_tile();
   barrier();
   Point place = tiling.place();
   place.channel = least(place.channel, tiling.lanes - 1);
@@ -49,9 +51,9 @@ FASTDW_INLINE void for_each_tile(const DepthwiseParams& p, Patch<C>& patch, In<C
 #pragma unroll 1
   for (Shared stage = stages, free = last; index < tiling.tiles; index += tiling.parts) {
     // This tile has landed, and no thread still reads the one before it.
-    wait_for_batches<C::kStages - 2>();
+    wait_for_tile();
     barrier();
-    start(free, C::kStages - 1);
+    start(free, p.stages - 1);
     compute(stage, tiling.tile(index, slice));
     free = stage;
     stage = stage == last ? stages : stage + p.stage_bytes;

@@ -22,7 +22,8 @@ def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
         plain = problem.channels_last and problem.dtype != torch.float32
         steps = [Matmul(problem), *([] if forced else [reference.pointwise(problem)])]
         second = steps[0 if plain else -1]
-        found = {f"cuda {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
+        found = {"cuda": partial(separable.plan, problem, runtime, second)}
+        found |= {f"fused {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
         found |= {
             f"wide {n}": partial(separable.plan, problem, runtime, second, n, True)
             for n in ranks[::SHORTLIST_KERNELS]

@@ -16,9 +16,14 @@ from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
 
+# The most outputs at which the planner fuses, by `channels_last`. Beyond them the tiles shrink, and
+# the kernels' instructions take about as long as the passes over memory that they save.
+FORWARD_LIMIT = {False: 128, True: 256}
+BACKWARD_LIMIT = {False: 64, True: 128}
+
 
 def plan(
-    problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0, wide: bool = False
+    problem: Problem, runtime: Runtime, pointwise: Plan, rank: int | None = None, wide: bool = False
 ) -> Plan:
     inner = partial(Separable, runtime=runtime, pointwise=pointwise, rank=rank, wide=wide)
     outer = ("input_activation", "residual", "activation")
@@ -26,15 +31,21 @@ def plan(
 
 
 class Separable(Unfused):
-    """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist."""
+    """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist;
+    without one the limits apply."""
 
     def __init__(
-        self, problem: Problem, runtime: Runtime, pointwise: Plan, rank: int = 0, wide: bool = False
+        self,
+        problem: Problem,
+        runtime: Runtime,
+        pointwise: Plan,
+        rank: int | None = None,
+        wide: bool = False,
     ) -> None:
         super().__init__(problem, depthwise.plan(problem.depthwise, runtime), pointwise)
         self._runtime, self._rank = runtime, rank
         self._options = partial((fused_wide if wide else fused).options, problem)
-        self._fits = any(self._options(runtime.device))
+        self._fits = self._pays(FORWARD_LIMIT) and any(self._options(runtime.device))
         self._fused: Runner | None = None
         self._backwards: dict[bool, _Backward | None] = {}
         if self._fuses():
@@ -72,12 +83,17 @@ class Separable(Unfused):
         """Whether the forward is one kernel, options included."""
         return self._forward() is not None
 
+    def _pays(self, limit: dict[bool, int]) -> bool:
+        return self._rank is not None or self.problem.pointwise <= limit[self.problem.channels_last]
+
     def _fuses(self) -> bool:
         """Tensor cores have no true fp32, and the user may change the flag between calls."""
         return self._fits and (self.problem.dtype != torch.float32 or convolution_uses_tf32())
 
     def _choose(self, options: partial) -> Launch | None:
-        return unspilled(lambda device: tiles.ranked(options(device), self._rank), self._runtime)
+        return unspilled(
+            lambda device: tiles.ranked(options(device), self._rank or 0), self._runtime
+        )
 
     def _forward(self) -> Runner | None:
         if not self._fuses():
@@ -90,7 +106,8 @@ class Separable(Unfused):
 
     def _backward(self, needs_input: bool) -> "_Backward | None":
         if needs_input not in self._backwards:
-            launch = self._choose(partial(fused_backward.options, self.problem, needs_input))
+            options = partial(fused_backward.options, self.problem, needs_input)
+            launch = self._choose(options) if self._pays(BACKWARD_LIMIT) else None
             self._backwards[needs_input] = launch and _Backward(self.problem, self._runtime, launch)
         return self._backwards[needs_input]
 

@@ -62,6 +62,7 @@ class DepthwiseParams(NamedTuple):
     input: View
     owned: View
     zero_bytes: int
+    stages: int
     stage_bytes: int
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import islice
 from typing import NamedTuple
 
 from fastdw.activations import CODES
@@ -15,8 +15,8 @@ from fastdw.backends.cuda.tiles import LINE, SECTOR, SLOTS_PER_CYCLE, Operand, O
 from fastdw.problem import Problem
 
 BLOCK_SIZES = (128, 256)
-PATCHES = 0
-STAGES = (2,)
+PATCHES = {"1-D": 1, "channels last": 2, "channels first": 3}  # How many are priced in full.
+IN_FLIGHT_BYTES = 48 * 1024  # Of one processor: twice its share of bandwidth x latency on an H100.
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
 
@@ -48,8 +48,8 @@ def options(
 ) -> Iterator[Option]:
     if patches.is_tileable(problem):
         for patch in _patches(problem, device, needs):
-            for tile, stages in product(_tiles(problem, patch), STAGES):
-                if option := _option(problem, device, needs, patch, tile, stages, extras):
+            for tile in _tiles(problem, patch):
+                if option := _option(problem, device, needs, patch, tile, extras):
                     yield option
 
 
@@ -79,9 +79,8 @@ def _patches(problem: Problem, device: Device, needs: Needs | None) -> list[Patc
         and patch.pixels * patch.owned_vec <= largest
     )
     # Channels first, bank conflicts depend on the width, so a few patches are tried in full.
-    chosen = list(
-        islice(good, PATCHES or (1 if problem.height.size == 1 else 2 if channels_last else 3))
-    )
+    kind = "channels last" if channels_last else "channels first"
+    chosen = list(islice(good, PATCHES["1-D" if problem.height.size == 1 else kind]))
     return chosen or sorted(possible, key=shared_bytes)[:1]
 
 
@@ -113,7 +112,6 @@ def _option(
     needs: Needs | None,
     patch: Patch,
     tile: Tile,
-    stages: int,
     extras: Extras,
 ) -> Option | None:
     shapes = tiles.input_shape(problem), tiles.output_shape(problem)
@@ -128,26 +126,30 @@ def _option(
     adds, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
     reads_input = adds or bool(needs and problem.options.input_activation)
 
-    # Shared memory: zeros, two stages, and the results. Filters and partial sums borrow it.
+    # Shared memory: zeros, the stages, and the results. Filters and partial sums borrow it.
     filter_bytes = (
         round_up(tile.counts.channel * patch.weights * problem.dtype.itemsize, LINE) + LINE
     )
     stage_bytes = max(source.bytes + reads_input * input.bytes, filter_bytes)
     zero_bytes = max(source.zero_bytes, reads_input * owned.zero_bytes)
-    results = zero_bytes + stages * stage_bytes
     sums = adds * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
     moments = extras.measures * math.prod(tile.counts) * patch.filters * LINE
-    shared_bytes = max(results + writes * owned.result_bytes, sums, moments)
+
+    def total(stages: int) -> int:
+        return max(zero_bytes + stages * stage_bytes + writes * owned.result_bytes, sums, moments)
 
     estimate = patch.registers(problem.channels_last, needs.sums if needs else 1)
     registers = device.register_cap(estimate + extras.measures * 3 * patch.filters)
-    resident = registers and device.resident_blocks(tile.threads, registers, shared_bytes)
+    resident = registers and device.resident_blocks(tile.threads, registers, total(2))
     if (
         not resident
         or tile.tiles >= 2**30
         or not all(x.is_addressable for x in (source, input, owned))
     ):
         return None
+    # A third stage, where two keep too little in flight and it displaces no block.
+    is_free = device.resident_blocks(tile.threads, registers, total(3)) == resident
+    stages = 3 if is_free and resident * stage_bytes < IN_FLIGHT_BYTES else 2
     slots = tile.threads // WARP * (patch.slots(problem.channels_last) + TILE_SLOTS)
     cycles = slots / SLOTS_PER_CYCLE + source.transfer_cycles() + source.access_cycles() / 2
     cycles += reads_input * owned.transfer_cycles() + writes * owned.transfer_cycles(result=True)
@@ -155,7 +157,7 @@ def _option(
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
-    config |= {"kBackward": needs is not None, "kStages": stages}
+    config |= {"kBackward": needs is not None}
     if needs:
         config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds}
     else:
@@ -167,8 +169,9 @@ def _option(
         tile.tiling(parts),
         source.view(0),
         input.view(source.bytes),
-        owned.view(results),
+        owned.view(zero_bytes + stages * stage_bytes),
         zero_bytes,
+        stages,
         stage_bytes,
     )
-    return cost, Launch(kernel, tile.slices * parts, tile.threads, shared_bytes, params, parts)
+    return cost, Launch(kernel, tile.slices * parts, tile.threads, total(stages), params, parts)
