@@ -202,7 +202,7 @@ def _peak_bytes(step: Step, device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - resident
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as seen:
         step()
     recorded: Any = seen.profiler
     events = [each for each in recorded.kineto_results.events() if each.name() == "[memory]"]
