@@ -33,7 +33,7 @@ def arguments(
     if options == PLAIN:
         return name, weights, {}
     given = {key: getattr(options, key) for key in _OPTIONS[name] if key not in _TENSORS}
-    named = {key: value for key, value in given.items() if value is not None and value != ()}
+    named = {key: value for key, value in given.items() if value}
     return name, weights[:count], named | dict(zip(options.extras, weights[count:], strict=True))
 
 

@@ -120,7 +120,7 @@ def _add_own_layer(parser: ArgumentParser) -> None:
 
 
 def tuning_cases(options: Namespace) -> list[Case]:
-    whole = {"block": None, "quick": False, "pass": ["train"], "model": options.layers_of}
+    whole = {"block": None, "quick": False, "pass": ["train"]}
     if not torch.cuda.is_available():
         raise ArgumentError("tuning needs a GPU, and torch finds none")
     return cases(Namespace(**vars(options) | whole), torch.device("cuda"))
@@ -162,7 +162,7 @@ def model_cases(options: Namespace, device: torch.device) -> list[model.ModelCas
     variants = product(
         modes,
         options.model,
-        options.dtype or [suite._usual(device)],
+        options.dtype or [suite.usual_dtype(device)],
         options.layout or ["channels_last"],
         vars(options)["pass"] or suite.PASSES,
     )
