@@ -64,6 +64,8 @@ def inspect(launch: Launch, target: str) -> Code:
         usage = (r"REG:(\d+)", r"STACK:(\d+)")
         widest, matrix = max(bits) // 8, len(re.findall(r"\bHG?MMA", text))
     registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
+    if spilled and launch != launch.relaxed:
+        return inspect(launch.relaxed, target)
     return Code(registers, spilled, binary.metadata.shared, widest, matrix)
 
 

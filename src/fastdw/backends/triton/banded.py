@@ -92,7 +92,10 @@ class Banded(Lazy):
             height, width = _flipped(height), _flipped(width)
         constants, sizes = _geometry(problem, height, width)
         constants.flipped, constants.spread = flipped, _SPREAD
-        constants.tile, constants.redo = tiles.BAND_ROWS, 512 // constants.span
+        # Rows that are too finely aligned to be copied ahead pass through registers.
+        is_heavy = constants.vector == 1 and constants.depth == _WIDEST
+        constants.tile = tiles.BAND_ROWS // (4 if is_heavy else 1)
+        constants.redo = 512 // constants.span
         constants.band = constants.span + constants.chunks * constants.depth - SHIFTS.value
         count = problem.channels * height.taps * SHIFTS.value * constants.band
         pointers = (problem.dtype,) * 5

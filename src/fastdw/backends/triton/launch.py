@@ -34,6 +34,11 @@ class Launch(NamedTuple):
     registers: int = 0  # The most for a thread; zero leaves it to the compiler.
 
     @property
+    def relaxed(self) -> "Launch":
+        """What to compile instead if this spills, as the compiler may to keep more threads."""
+        return self._replace(registers=255)
+
+    @property
     def is_wide(self) -> bool:
         """Whether it needs 64-bit offsets. A tile may overhang its tensor."""
         return self.reach >= 2**31 - 2**24

@@ -27,7 +27,7 @@ class Walk(NamedTuple):
     pitch: int
     links: tuple[tuple[int, ...], ...]  # The source of each target and tap, or -1.
     owned: int  # The first of the `advance` sources that this patch adds to the bias's gradient.
-    count: int  # Patches along the axis, in each of the `pitch` phases.
+    patches: int  # Along the axis, in each of the `pitch` phases.
 
     @property
     def products(self) -> int:
@@ -136,14 +136,14 @@ class Patch(NamedTuple):
             lines = max(self.depth * size / 4, 1)
             traffic = (loads + 2 * stores) * lines
         else:  # A store that fills only part of each sector still pays for all of them.
-            images = 32 / columns.count if problem.dims == 2 else 0
+            images = 32 / columns.patches if problem.dims == 2 else 0
             lines, sectors = columns.advance * size / 4, columns.targets * size
             traffic = (loads * (lines + images + 0.5) + stores * (sectors + images)) * self.depth
             loads, stores = loads * self.depth, stores * self.depth
         moves = rows.sources * columns.sources + targets * (1 + self.reads_input)
         issue = ((self.products + moves) * self.depth + 4 * (loads + stores) + 30) / 4
         busy = max(issue, traffic) + tiles.LATENCY / tiles.resident_warps(self.registers)
-        patches = rows.count * columns.count if problem.dims == 2 else 1 / columns.targets
+        patches = rows.patches * columns.patches if problem.dims == 2 else 1 / columns.targets
         return busy * patches / self.depth
 
 

@@ -87,6 +87,8 @@ def _loaded(launch: Launch, device: torch.device) -> Any:
     with torch.cuda.device(device):
         binary = compiled(launch, target(device))
         _ = binary.run  # Loads it on the current device.
+    if binary.n_spills and launch != launch.relaxed:
+        return _loaded(launch.relaxed, device)
     return binary
 
 

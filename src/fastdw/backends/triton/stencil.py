@@ -13,7 +13,7 @@ def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
     """Its last size is the number of parts. `registers` replaces the patch's estimate."""
     problem, work, rows, columns, _ = patch
     constants = _constants(patch, gpu)
-    strips = columns.count * columns.pitch
+    strips = columns.patches * columns.pitch
     lanes = problem.batch * strips
     walks = ceil_div(lanes, constants.tile) * rows.pitch
 
@@ -22,22 +22,22 @@ def launch(patch: Patch, gpu: Gpu, registers: int = 0) -> Launch:
     resident = gpu.processors * max(warps * 32 // tiles.THREADS, 1)
     waves = tiles.SUM_WAVES if work.sums else tiles.WAVES
     slots = max(resident * waves // constants.blocks, 1)
-    shortest = min(ceil_div(3 * (rows.sources - rows.advance) + 1, rows.advance), rows.count)
+    shortest = min(ceil_div(3 * (rows.sources - rows.advance) + 1, rows.advance), rows.patches)
 
     def duration(chunk_steps: int) -> float:
-        rounds = ceil_div(walks * ceil_div(rows.count, chunk_steps), slots)
+        rounds = ceil_div(walks * ceil_div(rows.patches, chunk_steps), slots)
         return rounds * (chunk_steps + 1)
 
-    lengths = {max(ceil_div(rows.count, chunks), shortest) for chunks in range(1, 65)}
+    lengths = {max(ceil_div(rows.patches, chunks), shortest) for chunks in range(1, 65)}
     chunk_steps = min(sorted(lengths), key=duration)
-    items = walks * ceil_div(rows.count, chunk_steps)
+    items = walks * ceil_div(rows.patches, chunk_steps)
     parts = ceil_div(items, ceil_div(items, slots))
 
     sides = [(problem.height.size, problem.width.size), (problem.height.out, problem.width.out)]
     source, target = sides[::-1] if work.backward else sides
     sizes = (
         *(source[0], source[1] // patch.vectors[0], target[0], target[1] // patch.vectors[1]),
-        *(strips, lanes, rows.count, chunk_steps, items, parts),
+        *(strips, lanes, rows.patches, chunk_steps, items, parts),
     )
     return Launch(
         "stencil.stencil",
@@ -58,8 +58,8 @@ def _constants(patch: Patch, gpu: Gpu) -> Constants:
     filters, block = problem.depthwise_channels, problem.multiplier
     if problem.channels_last:
         block = tiles.channel_block(filters, tiles.CHANNEL_BLOCK)
-    elif problem.dims == 2:  # A warp that is wider than a row takes the next planes too.
-        planes = max(gpu.warp // tiles.power_of_two(columns.count * columns.pitch), 1)
+    elif problem.dims == 2:  # Where rows are short, a program takes the next planes too.
+        planes = max(gpu.warp // tiles.power_of_two(columns.patches * columns.pitch), 1)
         block = max(tiles.channel_block(filters, planes, 1), block)
     channels = (filters, problem.channels) if work.backward else (problem.channels, filters)
     source, target = (

@@ -1,5 +1,8 @@
 """Addresses in a dense image of either layout, and rows of it as tuples of columns."""
 
+# Tuples grow here as Triton unrolls the loops.
+# mypy: disable-error-code="assignment"
+
 import triton.language as tl
 
 from fastdw.backends.triton.kernels.language import fetch, inline, narrow, widen, within

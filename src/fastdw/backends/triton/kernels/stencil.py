@@ -7,6 +7,9 @@ Forward, the source is the input and the target the output. Backward, the source
 gradient and the target the input's, and the same window times the input is the filter's gradient.
 """
 
+# Tuples grow here as Triton unrolls the loops.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -177,7 +180,12 @@ def _origin(
     side: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    channel = filter if side.channels == K.filters else filter // K.multiplier
+    channel = filter
+    if side.channels != K.filters:
+        channel = filter // K.multiplier
+        if K.channels_last:
+            # It turns the lanes along the channels. A thread has one filter, so no load widens.
+            channel = tl.max_contiguous(channel, (1, K.block))
     return offset(image, channel, pixel, size[0] * size[1], side.channels, K.channels_last)
 
 
