@@ -1,5 +1,7 @@
 """The timed search: when it runs, what it picks, and what it remembers."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import HAS_GPU, assert_matches_oracle
@@ -33,12 +35,16 @@ class Clock:
             raise outcome
         return outcome
 
+    def run(self, name, seconds, *_):
+        self.ran.append((name, seconds))
+        return torch.tensor([torch.nan, 2.0 if name == "wrong" else 1.0])
+
     def plan(self, **times):
         def make(name):
             plan = reference.Convolution(PROBLEM, groups=4)
             plan.name = name
             for step, seconds in zip(("forward", "backward"), times[name], strict=True):
-                setattr(plan, step, lambda *_, s=seconds: self.ran.append((name, s)))
+                setattr(plan, step, partial(self.run, name, seconds))
             return plan
 
         makers = {name: lambda name=name: make(name) for name in times}
@@ -111,6 +117,11 @@ def test_a_rival_that_fails_is_left_out_and_the_result_is_not_kept(clock):
     assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
 
 
+def test_a_winner_with_other_results_is_left_out(clock):
+    with benchmarking(), pytest.warns(UserWarning, match="leaves out wrong: its results differ"):
+        assert clock.winners(clock.plan(**TIMES, wrong=(1, 1))) == ("planned", "planned")
+
+
 def test_the_best_launch_of_each_family_is_a_candidate():
     problem = make_problem((128, 240, 28, 28), 5, 1, 2, dtype=torch.bfloat16)
     for rank, family in enumerate((tiled, large)):
@@ -122,8 +133,9 @@ def test_the_best_launch_of_each_family_is_a_candidate():
 def test_a_forced_backend_is_never_left_for_torchs_convolution(pointwise):
     problem = make_problem((2, 8, 9, 9), 3, pointwise=pointwise)
     for forced in (False, True):
-        names = [make().name for make in candidates(problem, Emulator(), forced).values()]
-        assert any("torch" in name for name in names) != forced
+        found = dict(candidates(problem, Emulator(), forced))
+        assert (found.pop("triton", None) is None) == forced
+        assert any("torch" in make().name for make in found.values()) != forced
 
 
 @pytest.mark.gpu

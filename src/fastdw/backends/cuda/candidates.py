@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from fastdw.backends import reference
+from fastdw.backends import reference, triton
 from fastdw.backends.cuda import depthwise, separable
 from fastdw.backends.cuda.runtime import Runtime
 from fastdw.backends.cuda.search import Candidates
@@ -34,7 +34,10 @@ def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
     else:
         ranks = range(2 * len(ranks))  # Of two families.
         found = {f"cuda {n}": partial(depthwise.plan, problem, runtime, n) for n in ranks}
-    return found if forced else found | {"torch": partial(reference.plan, problem)}
+    if not forced:
+        found |= {"triton": partial(triton.plan, problem, False)}
+        found |= {"torch": partial(reference.plan, problem)}
+    return found
 
 
 def _unfused(problem: Problem, runtime: Runtime, pointwise: Plan) -> Plan:

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +18,15 @@ from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.source import fingerprint
 from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.backends.plan import Gradients, Plan
+from fastdw.errors import BackendError
 from fastdw.problem import Problem
 
 MARGIN = 1.03  # A rival must beat the planner's choice by more than the noise.
+AGREEMENT = 0.05  # Well above the rounding of any dtype.
 ROUNDS = 5
 HEAD_START_CYCLES = 600_000  # The GPU idles this long, so that it never waits for the host.
 
-# By name; the first is the planner's own choice.
+# By name; the first is the planner's own choice. Another may refuse with a BackendError.
 Candidates = Mapping[str, Callable[[], Plan]]
 Step = tuple[bool, ...]  # The gradients that a backward pass needs; empty for the forward.
 
@@ -92,7 +94,7 @@ class Searched(Plan):
         tf32 = self.problem.dtype == torch.float32 and convolution_uses_tf32()
         key = repr((_setting(self.problem.device), self.problem[1:], tf32, [*self._makers], step))
         if _findings is None and (recalled := disk.read(key)):
-            plan = self._makers[recalled.decode()]()
+            plan = self._made(recalled.decode()) or self._default
         elif _findings is None and not torch.backends.cudnn.benchmark:
             plan = self._default
         elif _is_capturing(self.problem.device):
@@ -105,8 +107,13 @@ class Searched(Plan):
         self._winners[step] = plan
         return plan
 
+    def _made(self, name: str) -> Plan | None:
+        with suppress(BackendError):
+            return self._makers[name]()
+        return None
+
     def _search(self, step: Step, call: Callable[[Plan], object], key: str) -> Plan:
-        plans = {name: make() for name, make in self._makers.items()}
+        plans = {name: plan for name in self._makers if (plan := self._made(name))}
         with ThreadPoolExecutor() as pool:
             for plan in plans.values():
                 pool.submit(plan.prepare)
@@ -127,6 +134,9 @@ class Searched(Plan):
         winner = min(seconds, key=lambda name: seconds[name])
         if winner != self._first and time(winner) * MARGIN >= time(self._first):
             winner = self._first
+        if winner != self._first and not _agree(call(plans[winner]), call(self._default)):
+            warnings.warn(f"fastdw's search leaves out {winner}: its results differ", stacklevel=2)
+            winner = self._first
         if math.inf not in seconds.values():  # Another process may have more memory.
             disk.write(key, winner.encode())
         if _findings is not None:
@@ -141,6 +151,19 @@ def _setting(device: torch.device) -> tuple[object, ...]:
     gpu = torch.cuda.get_device_properties(device)
     software = torch.__version__, compiler.version(), fingerprint("cuda")
     return gpu.name, gpu.multi_processor_count, software, hashlib.sha256(planner).hexdigest()
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Whether two plans' results are the same but for rounding, wherever both are finite."""
+    if isinstance(first, tuple):
+        return all(map(_agree, first, second))
+    if first is None or second is None:
+        return first is second
+    gap, size = (
+        torch.linalg.vector_norm(each.nan_to_num(0, 0, 0), dtype=torch.float32)
+        for each in (first - second, second)
+    )
+    return bool(gap <= AGREEMENT * size)
 
 
 def _is_deterministic() -> bool:
