@@ -16,11 +16,36 @@ constexpr Index kPlaneGroupFloats = 4 << 10;
 // A tile or slab of this many pixels pays for its halo and its partial sums.
 constexpr Index kLeastPixels = 256;
 
-// Whether kernels should work on the tensors where they lie. Pixels that are a large power of two
-// apart evict each other, and the more taps read a block, the sooner a compact copy pays.
+// An upright tile takes this much of each row, or less if it is read again for an activation.
+constexpr Index kBandFloats = 32 << 10;
+constexpr Index kActivatedBandFloats = 4 << 10;
+
+// The processor's own prefetcher follows runs of this many floats.
+constexpr Index kStreamFloats = 768;
+
+bool can_work_in_place(const Kernels& kernels, const Geometry& g) {
+  return g.dtype == Dtype::kFloat32 && g.channels_last && g.multiplier == 1 &&
+         g.channels >= kernels.lanes;
+}
+
+// Whether a few rows should be read side by side, in the order of memory, where they lie. That
+// takes a 3x3 forward from 1.6 times the time of a copy to 1.1. Under larger filters, rows or
+// pixels that are a large power of two apart evict each other.
+bool suits_upright(const Kernels& kernels, const Geometry& g) {
+  if (!can_work_in_place(kernels, g) || g.pointwise || g.channels < kLineFloats) return false;
+  const Index strip = g.height.out / g.height.dilation;
+  if (g.height.taps == 1 || g.height.taps > kMaxStripTaps) return false;
+  if (strip < std::min<Index>(6, g.width.out)) return false;
+  return taps(g) <= 9 ||
+         (taps(g) <= 49 && g.channels % 256 != 0 && g.width.size * g.channels % 1024 != 0);
+}
+
+// Whether kernels should work on the tensors where they lie. The more taps read a block, the sooner
+// a compact copy pays.
 bool works_in_place(const Kernels& kernels, const Geometry& g) {
-  if (g.dtype != Dtype::kFloat32 || !g.channels_last || g.multiplier > 1) return false;
-  if (g.channels < kernels.lanes || taps(g) > 25) return false;
+  if (suits_upright(kernels, g)) return true;
+  if (!can_work_in_place(kernels, g) || taps(g) > 25) return false;
+  if (g.height.taps == 1) return true;
   if (taps(g) > 9) return g.channels % 256 != 0;
   return g.channels % 1024 != 0 || kernels.lanes == kLineFloats;
 }
@@ -33,8 +58,10 @@ Depthwise::Depthwise(const Kernels& kernels, const Geometry& g, const Fusion& fu
       fusion_(fusion),
       in_place_(works_in_place(kernels, g)),
       filters_(kernels, g, filter_dtype(g, fusion), in_place_),
-      forward_(kernels, g, false),
-      backward_(kernels, g, true) {}
+      forward_(kernels, g, false,
+               suits_upright(kernels, g) && fusion.input == Activation::kIdentity),
+      backward_(kernels, g, true,
+                suits_upright(kernels, g) && fusion.output == Activation::kIdentity) {}
 
 double Depthwise::cycles() const {
   const Geometry& g = geometry_;
@@ -63,6 +90,13 @@ Index Depthwise::chunk_channels(Index pixels, bool activated) const {
   return std::max<Index>(1, kPlaneGroupFloats / kernels_.lanes / pixels) * kernels_.lanes;
 }
 
+// Whether a pass over this many bytes should fetch each tile ahead.
+bool Depthwise::looks_ahead(const Stencil& stencil, Index bytes) const {
+  const Geometry& g = geometry_;
+  const bool streams = in_place_ && g.height.taps == 1 && g.channels >= kStreamFloats;
+  return outgrows_cache(bytes) && !stencil.upright && !streams;
+}
+
 Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const {
   const Geometry& g = geometry_;
   // Groups of 32 channels keep threads out of each other's cache lines.
@@ -70,8 +104,16 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
                channel_split(kernels_, g.channels, g.channels_last ? 32 : kernels_.lanes));
   if (!g.channels_last) tiles.limit_window(stencil, kPlaneWindowFloats / kernels_.lanes);
   tiles.groups.limit_to(chunk_channels(tiles.tile_pixels(), activated));
-  if (g.channels_last) {
-    const Index channels = tiles.groups.longest();
+  const Index channels = tiles.groups.longest();
+  if (stencil.upright) {
+    // One strip high, and no more rows at a time than the prefetcher can follow.
+    const Index limit = strip_limit(g.width.size * g.channels);
+    const bool whole = limit == kMaxStripLength && tiles.rows.size <= stencil.strip_span();
+    if (!whole) tiles.rows.limit_to(std::min<Index>(limit, kShortStrip) * tiles.rows.unit);
+    const bool plain = fusion_.input == Activation::kIdentity && fusion_.output == fusion_.input;
+    const Index room = (plain ? kBandFloats : kActivatedBandFloats) / channels;
+    tiles.columns.limit_to(std::min(room, kMostSlabPixels / tiles.rows.longest()));
+  } else if (g.channels_last) {
     tiles.limit_window(stencil, kWindowFloats / (far ? 2 : 1) / channels);
     // In place a halo costs nothing, so a tile can be just what is fetched ahead.
     if (in_place_ && far && !activated) {
@@ -89,7 +131,7 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
 void Depthwise::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
   const Index threads = threads_for(cycles());
-  const bool far = outgrows_cache(input_bytes(g) + output_bytes(g));
+  const bool far = looks_ahead(forward_, input_bytes(g) + output_bytes(g));
   advise_huge_pages(t.output, output_bytes(g));
   advise_huge_pages(t.preactivation, output_bytes(g));
   Buffer buffer;
@@ -136,7 +178,7 @@ void Depthwise::forward(const ForwardTensors& t) const {
 void Depthwise::backward(const BackwardTensors& t) const {
   const Geometry& g = geometry_;
   const Index threads = threads_for(2 * cycles());
-  const bool far = outgrows_cache(2 * input_bytes(g) + output_bytes(g));
+  const bool far = looks_ahead(backward_, 2 * input_bytes(g) + output_bytes(g));
   advise_huge_pages(t.grad_input, input_bytes(g));
 
   // Tiles and slabs fix the order of the sums, so only the groups may depend on the thread count.

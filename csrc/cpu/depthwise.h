@@ -73,6 +73,7 @@ class Depthwise {
  private:
   Image input_image(const void* data) const;
   Image output_image(const void* data) const;
+  bool looks_ahead(const Stencil& stencil, Index bytes) const;
   Tiling tiling(const Stencil& stencil, bool far, bool activated) const;
 
   const Kernels& kernels_;

@@ -3,6 +3,19 @@
 #include <numeric>
 
 namespace fastdw::cpu {
+namespace {
+
+// Upright sweeps take turns on this much of each row, which then stays in the second-level cache.
+constexpr Index kTurnFloats = 8 << 10;
+
+}  // namespace
+
+// Vectors that lie a multiple of 8 cache lines apart compete for a few sets of the first-level
+// cache, and at a multiple of 64 for one.
+Index strip_limit(Index step) {
+  if (step % (64 * kLineFloats) == 0) return 6;
+  return step % (8 * kLineFloats) == 0 ? kShortStrip : kMaxStripLength;
+}
 
 void Sweeps::run(const Kernels& kernels, const Box& box, double share) {
   if (calls_.empty()) return;
@@ -10,16 +23,16 @@ void Sweeps::run(const Kernels& kernels, const Box& box, double share) {
   const Sweep& first = calls_.front().sweep;
   Index strips = 0;
   for (const Call& call : calls_) strips += call.sweep.strips;
-  Prefetch& prefetch = lookahead.spread_over(strips * length(box.rows) * blocks.end, share);
+  Prefetch& prefetch = lookahead.spread_over(strips * length(rows_) * blocks.end, share);
   // This order is also that of the sums, so it must not depend on how many blocks the box has.
   if (first.source.block == kernels.lanes) {  // A pixel's blocks are adjacent.
-    for (Index y = box.rows.begin; y < box.rows.end; ++y) {
-      for (const Call& call : calls_) call.kernel(call.sweep, {y, y + 1}, blocks, prefetch);
+    for (Index y = rows_.begin; y < rows_.end; y += turn_) {
+      for (const Call& call : calls_)
+        call.kernel(call.sweep, piece(rows_, y, turn_), blocks, prefetch);
     }
   } else {
     for (Index block = 0; block < blocks.end; ++block) {
-      for (const Call& call : calls_)
-        call.kernel(call.sweep, box.rows, {block, block + 1}, prefetch);
+      for (const Call& call : calls_) call.kernel(call.sweep, rows_, {block, block + 1}, prefetch);
     }
   }
   calls_.clear();
@@ -54,30 +67,36 @@ Index Reach::targets_within(Index count) const {
   return backward ? count * axis.stride - span() + 1 : floor_div(count - span(), axis.stride) + 1;
 }
 
-Stencil::Stencil(const Kernels& kernels, const Geometry& geometry, bool backward)
-    : height{geometry.height, backward}, width{geometry.width, backward}, kernels_(kernels) {
+Stencil::Stencil(const Kernels& kernels, const Geometry& geometry, bool backward, bool upright)
+    : height{geometry.height, backward},
+      width{geometry.width, backward},
+      upright(upright),
+      kernels_(kernels),
+      along_(upright ? height : width),
+      across_(upright ? width : height),
+      turn_(upright ? ceil_div(kTurnFloats, geometry.channels) : 1) {
   plan_rows();
   plan_lines();
 }
 
 void Stencil::plan_rows() {
-  const Axis& axis = height.axis;
+  const Axis& axis = across_.axis;
   const Index common = std::gcd(axis.stride, axis.dilation);
-  next_source_row_ = height.backward ? -axis.dilation / common : axis.dilation;
-  next_filter_row_ = height.backward ? axis.stride / common : 1;
-  rows_.resize(height.targets(), RowTaps{0, 0, 0});
+  next_source_row_ = across_.backward ? -axis.dilation / common : axis.dilation;
+  next_filter_row_ = across_.backward ? axis.stride / common : 1;
+  rows_.resize(across_.targets(), RowTaps{0, 0, 0});
   for (Index tap = 0; tap < axis.taps; ++tap) {
     for (Index out = 0; out < axis.out; ++out) {
       const Index in = out * axis.stride + tap * axis.dilation - axis.padding;
       if (in < 0 || in >= axis.size) continue;
-      RowTaps& row = rows_[height.backward ? in : out];
-      if (row.count++ == 0) row = {height.backward ? out : in, tap, 1};
+      RowTaps& row = rows_[across_.backward ? in : out];
+      if (row.count++ == 0) row = {across_.backward ? out : in, tap, 1};
     }
   }
 }
 
 void Stencil::plan_lines() {
-  const Axis& axis = width.axis;
+  const Axis& axis = along_.axis;
   const Index common = std::gcd(axis.stride, axis.dilation);
   Index out_phases = axis.dilation / common, tap_phases = axis.stride / common;
   // A dilation that leaves each phase only a few columns is better served one tap at a time.
@@ -86,15 +105,15 @@ void Stencil::plan_lines() {
   const Index in_step = out_phases * axis.stride;
 
   // Backward, the lines may miss inputs or share them. Then a line that reads nothing goes first.
-  const bool cleared = width.backward && (tapwise || common > 1 || axis.taps < tap_phases);
+  const bool cleared = along_.backward && (tapwise || common > 1 || axis.taps < tap_phases);
   if (cleared) lines_.push_back({0, 1, 0, 1, 0, 1, 1, {0, 0}, true});
 
   for (Index out = 0; out < out_phases; ++out) {
     for (Index tap = 0; tap < std::min(tap_phases, axis.taps); ++tap) {
       const Index taps = ceil_div(axis.taps - tap, tap_phases);
-      const Index lead = width.backward ? tap + (taps - 1) * tap_phases : tap;
+      const Index lead = along_.backward ? tap + (taps - 1) * tap_phases : tap;
       const Index in = out * axis.stride + lead * axis.dilation - axis.padding;
-      if (width.backward) {
+      if (along_.backward) {
         add_line({in, in_step, out, out_phases, lead, -tap_phases, taps, {}, !cleared});
       } else {
         add_line({out, out_phases, in, in_step, lead, tap_phases, taps, {}, tap == 0});
@@ -110,7 +129,7 @@ void Stencil::add_line(Line line) {
   for (Index part = 0; part < taps.parts; ++part) {
     line.taps = length(taps[part]);
     line.inside = {ceil_div(-line.source, line.source_step),
-                   ceil_div(width.sources() - line.source, line.source_step)};
+                   ceil_div(along_.sources() - line.source, line.source_step)};
     lines_.push_back(line);
     line.source += line.taps * line.source_step;
     line.tap += line.taps * line.tap_step;
@@ -138,17 +157,22 @@ void Stencil::correlate(Sweeps& sweeps, const Box& box, const View& source, cons
   add_sweeps(sweeps, kernels_.correlate, box, source, target, filter, Start::kTarget);
 }
 
-void Stencil::add_sweeps(Sweeps& sweeps, const SweepKernels& table, const Box& box,
-                         const View& source, const View& target, FilterView filter,
-                         Start start) const {
-  const Index lanes = kernels_.lanes, filter_row = width.axis.taps * lanes;
+void Stencil::add_sweeps(Sweeps& sweeps, const SweepKernels& table, Box box, View source,
+                         View target, FilterView filter, Start start) const {
+  Index filter_step = kernels_.lanes, filter_row = width.axis.taps * filter_step;
   const float* bias = start == Start::kBias ? filter.data + height.axis.taps * filter_row : nullptr;
+  if (upright) {
+    std::swap(filter_step, filter_row);
+    std::swap(box.rows, box.columns);
+    std::swap(source.row, source.column);
+    std::swap(target.row, target.column);
+  }
+  sweeps.cover(box.rows, turn_);
   for (const Line& line : lines_) {
     Index column = ceil_div(box.columns.begin - line.target, line.target_step);
     const Index end = ceil_div(box.columns.end - line.target, line.target_step);
-    // Columns that lie a multiple of 8 cache lines apart compete for a few sets of the cache.
-    const bool crowded = line.source_step * source.column * sizeof(float) % (8 * kLineBytes) == 0;
-    const Index longest = crowded ? kShortStrip : kernels_.strip_length[line.taps - 1];
+    const Index longest = std::min(kernels_.strip_length[line.taps - 1],
+                                   strip_limit(line.source_step * source.column));
     // Strips of at most two widths, as equal as can be, cover the line exactly.
     for (Index strips = ceil_div(end - column, longest); strips > 0;) {
       const Index columns = ceil_div(end - column, strips);
@@ -158,7 +182,8 @@ void Stencil::add_sweeps(Sweeps& sweeps, const SweepKernels& table, const Box& b
                    line.source_step * source.column, source.block},
                   {target.at(0, line.target + column * line.target_step), target.row,
                    line.target_step * target.column, target.block},
-                  {filter.data + line.tap * lanes, filter_row, line.tap_step * lanes, filter.block},
+                  {filter.data + line.tap * filter_step, filter_row, line.tap_step * filter_step,
+                   filter.block},
                   rows_.data(),
                   next_source_row_ * source.row,
                   next_filter_row_ * filter_row,

@@ -3,6 +3,9 @@
 // A stencil computes a *target* from a *source*: forward, the output from the input; backward, the
 // input gradient from the output gradient. Along a row, the outputs and the taps fall into phases,
 // and each pair of phases is a plain convolution on evenly spaced columns: a *line*.
+//
+// An *upright* stencil is the same on the transposed image. Its strips stand in columns and move
+// along a few rows, which on a channels-last tensor is the order of memory.
 #pragma once
 
 #include <vector>
@@ -11,10 +14,15 @@
 
 namespace fastdw::cpu {
 
+// The longest strip that suits the cache, when its sources are `step` floats apart.
+Index strip_limit(Index step);
+
 // The sweeps over one box, run in the order that keeps their operands in cache.
 class Sweeps {
  public:
   void add(SweepKernel kernel, const Sweep& sweep) { calls_.push_back({kernel, sweep}); }
+  // The rows that all of them cover, and how many each takes in its turn.
+  void cover(Range rows, Index turn) { rows_ = rows, turn_ = turn; }
   // Also forgets them. Meanwhile it fetches this share of the lookahead.
   void run(const Kernels& kernels, const Box& box, double share = 1);
 
@@ -26,6 +34,8 @@ class Sweeps {
     Sweep sweep;
   };
   std::vector<Call> calls_;
+  Range rows_{};
+  Index turn_ = 1;
 };
 
 // One axis, seen from the target.
@@ -50,7 +60,7 @@ class Stencil {
  public:
   enum class Start { kZero, kBias, kTarget };
 
-  Stencil(const Kernels& kernels, const Geometry& geometry, bool backward);
+  Stencil(const Kernels& kernels, const Geometry& geometry, bool backward, bool upright);
 
   // The same as for a `Reach`, on both axes.
   Box window(const Box& target) const;
@@ -63,12 +73,12 @@ class Stencil {
   void correlate(Sweeps& sweeps, const Box& box, const View& source, const View& target,
                  FilterView filter) const;
 
-  // Columns that give each line one whole strip.
-  Index strip_span() const {
-    return lines_.back().target_step * kernels_.strip_length[lines_.back().taps - 1];
-  }
+  // From one target of a strip to the next, and the targets that give each line one whole strip.
+  Index strip_step() const { return lines_.back().target_step; }
+  Index strip_span() const { return strip_step() * kernels_.strip_length[lines_.back().taps - 1]; }
 
   const Reach height, width;
+  const bool upright;
 
  private:
   // Target `target + j * target_step` reads source `source + (j + i) * source_step` through tap
@@ -82,10 +92,12 @@ class Stencil {
   void plan_rows();
   void plan_lines();
   void add_line(Line line);
-  void add_sweeps(Sweeps& sweeps, const SweepKernels& table, const Box& box, const View& source,
-                  const View& target, FilterView filter, Start start) const;
+  void add_sweeps(Sweeps& sweeps, const SweepKernels& table, Box box, View source, View target,
+                  FilterView filter, Start start) const;
 
   const Kernels& kernels_;
+  const Reach along_, across_;  // A strip.
+  const Index turn_;
   std::vector<RowTaps> rows_;
   Index next_source_row_, next_filter_row_;
   std::vector<Line> lines_;

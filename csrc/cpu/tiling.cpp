@@ -21,9 +21,10 @@ bool halve(Split& split, Index least) {
 
 Tiling::Tiling(Index batch, const Stencil& stencil, Split groups)
     : batch(batch),
-      rows{stencil.height.targets()},
-      columns{stencil.width.targets(), 1, stencil.strip_span()},
-      groups(groups) {}
+      rows{stencil.height.targets(), 1, stencil.upright ? stencil.strip_step() : 1},
+      columns{stencil.width.targets(), 1, stencil.upright ? 1 : stencil.strip_span()},
+      groups(groups),
+      upright(stencil.upright) {}
 
 Box Tiling::box(Index tile, Index group) const {
   // Tiles go down an image before they go across, so that the rows of a halo are still in cache.
@@ -50,6 +51,10 @@ void Tiling::limit_window(const Stencil& stencil, Index most) {
 }
 
 bool Tiling::refine(Index least_pixels, Index least_channels) {
+  if (upright) {
+    return halve(columns, ceil_div(least_pixels, rows.longest())) ||
+           halve(groups, least_channels) || halve(rows, ceil_div(least_pixels, columns.longest()));
+  }
   return halve(rows, ceil_div(least_pixels, columns.longest())) ||
          ((!flat || rows.longest() == 1) &&
           halve(columns, ceil_div(least_pixels, rows.longest()))) ||

@@ -10,6 +10,7 @@ struct Tiling {
   Index batch;
   Split rows, columns, groups;
   bool flat = false;  // Whether each tile must be a run of consecutive pixels.
+  bool upright;       // Whether strips stand in columns, so that rows are the last to be cut.
 
   Tiling(Index batch, const Stencil& stencil, Split groups);
 

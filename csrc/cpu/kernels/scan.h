@@ -18,7 +18,8 @@ struct PixelLanes {
 };
 
 template <Into kInto, int kTaps, int kLength>
-void scan(const Scan& s, Prefetch& prefetch) {
+void scan(const Scan& arguments, Prefetch& prefetch) {
+  const Scan s = arguments;
   constexpr Index kTapFloats = kInto == Into::kFilter ? kLanes : 1;
   for (Index plane = 0; plane < s.planes; ++plane) {
     const float* const source = s.source.data + plane * s.source.block;
@@ -27,11 +28,14 @@ void scan(const Scan& s, Prefetch& prefetch) {
     const float bias = s.bias ? s.bias[plane] : 0.0f;
     for (const Strip* strip = s.strips; strip != s.strips_end; ++strip) {
       prefetch_some(prefetch);
-      run_strip<kInto, kTaps, kLength>(
-          {source + strip->source, target + strip->target, filter + strip->tap * kTapFloats,
-           s.source.step, s.target.step, s.filter.step * kTapFloats, strip->lines, s.source.row,
-           s.filter.row * kTapFloats, strip->inside},
-          PixelLanes{s.masks + strip->masks}, s.accumulate, broadcast(bias));
+      with_known<kTaps, kLength>(strip->inside, strip->lines, [&](auto known) FASTDW_INLINE_LAMBDA {
+        run_strip<kInto, kTaps, kLength>(
+            known,
+            {source + strip->source, target + strip->target, filter + strip->tap * kTapFloats,
+             s.source.step, s.target.step, s.filter.step * kTapFloats, strip->lines, s.source.row,
+             s.filter.row * kTapFloats, strip->inside},
+            PixelLanes{s.masks + strip->masks}, s.accumulate, broadcast(bias));
+      });
     }
   }
 }

@@ -28,22 +28,60 @@ struct StripOperands {
   unsigned inside;  // Bit i says whether source i exists.
 };
 
+// Evenly spaced addresses, taken in order. An x86 operand adds one step for free, so the pointer
+// itself moves only at every other. Both are hidden from the optimiser, as in `advance`.
+template <class T>
+struct Walk {
+  T* pointer;
+  Index step;
+
+  FASTDW_INLINE T* operator[](int i) {
+    asm("" : "+r"(pointer), "+r"(step));
+    if (i > 0 && i % 2 == 0) advance(pointer, 2 * step);
+    return pointer + i % 2 * step;
+  }
+};
+
+// What is known of a strip ahead: the sources that exist, and its number of lines unless zero.
+template <unsigned kSources, int kLineCount>
+struct Known {
+  static constexpr unsigned kInside = kSources;
+  static constexpr int kLines = kLineCount;
+};
+
+// Calls body(Known). Short filters have too little arithmetic to hide a test for each load, and 3x3
+// even a loop.
+template <int kTaps, int kLength, class Body>
+FASTDW_INLINE void with_known(unsigned inside, Index lines, Body body) {
+  if constexpr (kTaps <= 3 && kLength > 3) {
+    constexpr unsigned kMiddle = (1u << (kLength + kTaps - 2)) - 2;
+    if (__builtin_expect((inside & kMiddle) == kMiddle, 1)) {
+      if constexpr (kTaps < 3) {
+        return body(Known<kMiddle, 0>{});
+      } else if (lines == 3) {
+        return body(Known<kMiddle, 3>{});
+      }
+    }
+  }
+  body(Known<0, 0>{});
+}
+
 // `Lanes` says what a lane is: how to load a tap, and which lanes of a line count.
-template <Into kInto, int kTaps, int kLength, class Lanes>
-FASTDW_INLINE void filter_line(Vector (&strip)[kLength], StripOperands& o, unsigned certain,
-                               Lanes& lanes) {
-  const float* source = o.source;
-  float* filter = o.filter;
+template <Into kInto, int kTaps, unsigned kInside, int kLength, class Lanes>
+FASTDW_INLINE void filter_line(Vector (&strip)[kLength], StripOperands& o, Lanes& lanes) {
+  Walk<const float> source = {o.source, o.source_step};
+  Walk<float> filter = {o.filter, o.filter_step};
   Vector taps[kTaps] = {};
   if constexpr (kInto == Into::kTarget) {
     FASTDW_UNROLL
-    for (int t = 0; t < kTaps; ++t, advance(filter, o.filter_step)) taps[t] = Lanes::tap(filter);
+    for (int t = 0; t < kTaps; ++t) taps[t] = Lanes::tap(filter[t]);
   }
   asm volatile("" : "+r"(o.inside));  // Keeps the tests from being hoisted into a register each.
   FASTDW_UNROLL
-  for (int i = 0; i < kLength + kTaps - 1; ++i, advance(source, o.source_step)) {
-    if (!(certain >> i & 1) && __builtin_expect(!(o.inside & 1u << i), 0)) continue;
-    const Vector value = kInto == Into::kTarget ? lanes.keep(load(source)) : load(source);
+  for (int i = 0; i < kLength + kTaps - 1; ++i) {
+    const float* const from = source[i];
+    if (!(kInside >> i & 1) && __builtin_expect(!(o.inside & 1u << i), 0)) continue;
+    const Vector value = kInto == Into::kTarget ? lanes.keep(load(from)) : load(from);
     FASTDW_UNROLL
     for (int t = 0; t < kTaps; ++t) {
       if (i - t < 0 || i - t >= kLength) continue;
@@ -56,8 +94,9 @@ FASTDW_INLINE void filter_line(Vector (&strip)[kLength], StripOperands& o, unsig
   }
   if constexpr (kInto == Into::kFilter) {
     FASTDW_UNROLL
-    for (int t = 0; t < kTaps; ++t, advance(filter, o.filter_step)) {
-      store(filter, load(filter) + lanes.keep(taps[t]));
+    for (int t = 0; t < kTaps; ++t) {
+      float* const sum = filter[t];
+      store(sum, load(sum) + lanes.keep(taps[t]));
     }
   }
   advance(o.source, o.source_line);
@@ -66,31 +105,27 @@ FASTDW_INLINE void filter_line(Vector (&strip)[kLength], StripOperands& o, unsig
 }
 
 // A target starts from its own values with `accumulate`, and otherwise from `start`.
-template <Into kInto, int kTaps, int kLength, class Lanes>
-FASTDW_INLINE void run_strip(StripOperands o, Lanes lanes, bool accumulate, Vector start) {
+template <Into kInto, int kTaps, int kLength, class Known, class Lanes>
+FASTDW_INLINE void run_strip(Known, StripOperands o, Lanes lanes, bool accumulate, Vector start) {
   Vector strip[kLength];
-  float* target = o.target;
+  Walk<float> before = {o.target, o.target_step}, after = before;
   if (kInto == Into::kFilter || accumulate) {
     FASTDW_UNROLL
-    for (int i = 0; i < kLength; ++i, advance(target, o.target_step)) strip[i] = load(target);
+    for (int i = 0; i < kLength; ++i) strip[i] = load(before[i]);
   } else {
     FASTDW_UNROLL
     for (int i = 0; i < kLength; ++i) strip[i] = start;
   }
-  // Short filters have too little arithmetic to hide a test for each load, and 3x3 even a loop.
-  constexpr unsigned kMiddle = (1u << (kLength + kTaps - 2)) - 2;
-  const bool plain = kLength > 3 && (o.inside & kMiddle) == kMiddle;
-  if (kTaps == 3 && plain && o.lines == 3) {
+  if constexpr (Known::kLines > 0) {
     FASTDW_UNROLL
-    for (int line = 0; line < 3; ++line) filter_line<kInto, kTaps>(strip, o, kMiddle, lanes);
-  } else if (kTaps < 3 && plain) {
-    for (; o.lines > 0; --o.lines) filter_line<kInto, kTaps>(strip, o, kMiddle, lanes);
+    for (int line = 0; line < Known::kLines; ++line)
+      filter_line<kInto, kTaps, Known::kInside>(strip, o, lanes);
   } else {
-    for (; o.lines > 0; --o.lines) filter_line<kInto, kTaps>(strip, o, 0, lanes);
+    for (; o.lines > 0; --o.lines) filter_line<kInto, kTaps, Known::kInside>(strip, o, lanes);
   }
   if constexpr (kInto == Into::kTarget) {
     FASTDW_UNROLL
-    for (int i = 0; i < kLength; ++i, advance(o.target, o.target_step)) store(o.target, strip[i]);
+    for (int i = 0; i < kLength; ++i) store(after[i], strip[i]);
   }
 }
 

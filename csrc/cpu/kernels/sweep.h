@@ -19,10 +19,11 @@ FASTDW_INLINE unsigned low_bits(Index count) {
 }
 
 template <Into kInto, int kTaps, int kLength>
-void sweep(const Sweep& s, Range rows, Range blocks, Prefetch& prefetch) {
+void sweep(const Sweep& arguments, Range rows, Range blocks, Prefetch& prefetch) {
+  const Sweep s = arguments;
   constexpr int kLoads = kLength + kTaps - 1;
   for (Index row = rows.begin; row < rows.end; ++row) {
-    const RowTaps& taps = s.rows[row];
+    const RowTaps taps = s.rows[row];
     const float* source =
         s.source.data + taps.source * s.source.row + blocks.begin * s.source.block;
     float* target = s.target.data + row * s.target.row + blocks.begin * s.target.block;
@@ -33,16 +34,19 @@ void sweep(const Sweep& s, Range rows, Range blocks, Prefetch& prefetch) {
       if (!inside && (kInto == Into::kFilter || s.accumulate)) continue;
       const float* from = source + column * s.source.step;
       float* to = target + column * s.target.step;
-      for (Index block = blocks.begin; block < blocks.end; ++block) {
-        prefetch_some(prefetch);
-        const Index offset = block * s.filter.block;
-        run_strip<kInto, kTaps, kLength>(
-            {from, to, filter + offset, s.source.step, s.target.step, s.filter.step, taps.count,
-             s.next_source_row, s.next_filter_row, inside},
-            ChannelLanes{}, s.accumulate, s.bias ? load(s.bias + offset) : Vector{});
-        from += s.source.block;
-        to += s.target.block;
-      }
+      with_known<kTaps, kLength>(inside, taps.count, [&](auto known) FASTDW_INLINE_LAMBDA {
+        for (Index block = blocks.begin; block < blocks.end; ++block) {
+          prefetch_some(prefetch);
+          const Index offset = block * s.filter.block;
+          run_strip<kInto, kTaps, kLength>(
+              known,
+              {from, to, filter + offset, s.source.step, s.target.step, s.filter.step, taps.count,
+               s.next_source_row, s.next_filter_row, inside},
+              ChannelLanes{}, s.accumulate, s.bias ? load(s.bias + offset) : Vector{});
+          from += s.source.block;
+          to += s.target.block;
+        }
+      });
     }
   }
 }

@@ -20,6 +20,7 @@
 #endif
 
 #define FASTDW_INLINE inline __attribute__((always_inline))
+#define FASTDW_INLINE_LAMBDA __attribute__((always_inline))
 #define FASTDW_UNROLL _Pragma("GCC unroll 32")
 
 namespace fastdw::cpu::FASTDW_ISA {
