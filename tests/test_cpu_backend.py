@@ -1,5 +1,6 @@
 """How the CPU backend picks a build and a kernel, and what it says when it cannot."""
 
+import ctypes
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import fastdw
 from fastdw import dispatch
 from fastdw.backends import cpu
-from fastdw.bench.samples import make_problem
+from fastdw.bench.samples import make_problem, random_sample
 from fastdw.errors import BackendError, BackendMissingError
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -72,3 +73,47 @@ def test_torch_gets_what_it_wins_unless_we_are_forced(problem):
     assert dispatch.plan(problem._replace(dtype=torch.bfloat16)).name.startswith("cpu:")
     with fastdw.backend("cpu"):
         assert dispatch.plan(problem).name.startswith("cpu:")
+
+
+@pytest.fixture
+def shares():
+    """Into how many shares each loop is cut, on a pool that claims 64 threads and runs nothing."""
+    counts, index, pointer = [], ctypes.c_int64, ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, index, index, index, pointer, pointer)
+    def parallel_for(begin, end, grain, body, context):
+        counts.append(-(-(end - begin) // grain))
+        return 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(ctypes.c_uint32))
+    def get_num_threads(threads):
+        threads[0] = 64
+        return 0
+
+    pool = (parallel_for, get_num_threads)
+    cpu._native().cpu_use_thread_pool(*(ctypes.cast(f, pointer).value for f in pool))
+    yield counts
+    cpu._native.cache_clear()
+    cpu._native()  # Puts torch's pool back.
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "pointwise"),
+    [
+        ((1, 128, 147, 147), 3, 0),
+        ((1, 728, 37, 37), 3, 0),
+        ((1, 128, 56, 56), 31, 0),
+        ((1, 1536, 2048), 4, 0),
+        ((1, 128, 147, 147), 3, 128),
+        ((1, 1536, 10, 10), 3, 2048),
+    ],
+)
+def test_one_sample_is_cut_for_many_threads(shape, kernel, pointwise, channels_last, shares):
+    problem = make_problem(shape, kernel, 1, "same", 1, 1, pointwise, channels_last=channels_last)
+    plan, (grad, input, weights, _) = dispatch.plan(problem), random_sample(problem)
+    plan.forward(input, weights, None)
+    assert max(shares) >= 32
+    shares.clear()
+    plan.backward(grad, input, weights, [True] * (2 + len(weights)))
+    assert max(shares) >= 24

@@ -30,6 +30,10 @@ CUTS = {
     "rows narrower than a vector": ((5, 2, 29, 3), 3, 1, 1),
     "groups and a tail": ((3, 515, 9, 9), 3, 1, 1),
     "pixels a page apart": ((2, 1024, 6, 7), 3, 1, 1),
+    "spans of upright bands": ((1, 264, 19, 140), 3, 1, 1),
+    "upright phases": ((2, 37, 45, 23), (5, 3), (2, 3), (4, 2), (3, 2)),
+    "rows a page apart": ((1, 64, 29, 32), 3, 1, 1),
+    "wide pixels in a row": ((1, 5120, 45), 4, 1, "causal"),
     "slabs": ((70, 9, 11, 11), 5, 1, 2),
     "copies": ((2, 35, 40, 41), 3, 2, 1, 1, 3),
     "separable tiles": ((2, 24, 70, 61), 3, 1, 1, 1, 1, 40),
@@ -101,7 +105,9 @@ def test_every_strip_length(taps):
         blocked = make_problem((1, 16, 3, length), (3, taps), 1, "same", channels_last=True)
         planar = make_problem((1, 2, length + 1, 19), (taps, 3), 1, "same")
         row = make_problem((1, 2, 16 * length + 5), taps, 1, "same")
-        for problem, name in ((blocked, "blocked"), (planar, "planar"), (row, "planar")):
+        upright = make_problem((1, 16, length, 3), (taps, 3), 1, "same", channels_last=True)
+        names = {blocked: "blocked", upright: "blocked", planar: "planar", row: "planar"}
+        for problem, name in names.items():
             assert dispatch.plan(problem).name == f"cpu:{name}"
             assert_matches_oracle(problem)
 
@@ -117,7 +123,7 @@ def test_every_tail_of_channels_and_pixels(dtype, channels_last):
 
 @layouts
 def test_every_matrix_tile(channels_last):
-    for pixels in range(1, 10):
+    for pixels in range(1, 15):
         for outputs in (3, 8, 12, 16, 21, 32, 41, 64, 77):
             shape = (1, 80 - outputs, pixels)
             assert_matches_oracle(

@@ -20,7 +20,8 @@ constexpr Index kLeastPixels = 256;
 constexpr Index kBandFloats = 32 << 10;
 constexpr Index kActivatedBandFloats = 4 << 10;
 
-// The processor's own prefetcher follows runs of this many floats.
+// The processor's own prefetcher follows this many runs of this many floats.
+constexpr Index kMostStreams = 14;
 constexpr Index kStreamFloats = 768;
 
 bool can_work_in_place(const Kernels& kernels, const Geometry& g) {
@@ -29,25 +30,32 @@ bool can_work_in_place(const Kernels& kernels, const Geometry& g) {
 }
 
 // Whether a few rows should be read side by side, in the order of memory, where they lie. That
-// takes a 3x3 forward from 1.6 times the time of a copy to 1.1. Under larger filters, rows or
-// pixels that are a large power of two apart evict each other.
-bool suits_upright(const Kernels& kernels, const Geometry& g) {
+// makes a 3x3 pass 1.1 to 1.6x faster. At 5x5 only the backward gains, and not where rows or pixels
+// are a large power of two apart.
+bool suits_upright(const Kernels& kernels, const Geometry& g, bool backward) {
   if (!can_work_in_place(kernels, g) || g.pointwise || g.channels < kLineFloats) return false;
   const Index strip = g.height.out / g.height.dilation;
   if (g.height.taps == 1 || g.height.taps > kMaxStripTaps) return false;
   if (strip < std::min<Index>(6, g.width.out)) return false;
-  return taps(g) <= 9 ||
-         (taps(g) <= 49 && g.channels % 256 != 0 && g.width.size * g.channels % 1024 != 0);
+  return taps(g) <= 9 || (backward && taps(g) <= 25 && g.channels % 256 != 0 &&
+                          g.width.size * g.channels % 1024 != 0);
 }
 
 // Whether kernels should work on the tensors where they lie. The more taps read a block, the sooner
 // a compact copy pays.
 bool works_in_place(const Kernels& kernels, const Geometry& g) {
-  if (suits_upright(kernels, g)) return true;
+  if (suits_upright(kernels, g, false)) return true;
   if (!can_work_in_place(kernels, g) || taps(g) > 25) return false;
   if (g.height.taps == 1) return true;
   if (taps(g) > 9) return g.channels % 256 != 0;
   return g.channels % 1024 != 0 || kernels.lanes == kLineFloats;
+}
+
+// Whether a copy should keep each pixel's channels together. Under a short filter, scattering many
+// blocks costs up to a fifth more than it saves.
+bool stages_pixelwise(const Geometry& g) {
+  return g.channels_last && g.multiplier == 1 && g.channels >= 256 &&
+         (taps(g) <= 9 || g.height.taps == 1);
 }
 
 }  // namespace
@@ -57,11 +65,12 @@ Depthwise::Depthwise(const Kernels& kernels, const Geometry& g, const Fusion& fu
       geometry_(g),
       fusion_(fusion),
       in_place_(works_in_place(kernels, g)),
+      pixelwise_(!in_place_ && stages_pixelwise(g)),
       filters_(kernels, g, filter_dtype(g, fusion), in_place_),
       forward_(kernels, g, false,
-               suits_upright(kernels, g) && fusion.input == Activation::kIdentity),
+               suits_upright(kernels, g, false) && fusion.input == Activation::kIdentity),
       backward_(kernels, g, true,
-                suits_upright(kernels, g) && fusion.output == Activation::kIdentity) {}
+                suits_upright(kernels, g, true) && fusion.output == Activation::kIdentity) {}
 
 double Depthwise::cycles() const {
   const Geometry& g = geometry_;
@@ -74,13 +83,13 @@ double Depthwise::cycles() const {
 Image Depthwise::input_image(const void* data) const {
   const Geometry& g = geometry_;
   return dense_image(kernels_, data, g.dtype, g.channels_last, g.channels, 1, g.height.size,
-                     g.width.size, in_place_);
+                     g.width.size, in_place_, pixelwise_);
 }
 
 Image Depthwise::output_image(const void* data) const {
   const Geometry& g = geometry_;
   return dense_image(kernels_, data, g.dtype, g.channels_last, g.channels, g.multiplier,
-                     g.height.out, g.width.out, in_place_);
+                     g.height.out, g.width.out, in_place_, pixelwise_);
 }
 
 // How many channels of a tile to take at a time. Channels-last runs should be long. A source that
@@ -109,12 +118,14 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
     // One strip high, and no more rows at a time than the prefetcher can follow.
     const Index limit = strip_limit(g.width.size * g.channels);
     const bool whole = limit == kMaxStripLength && tiles.rows.size <= stencil.strip_span();
-    if (!whole) tiles.rows.limit_to(std::min<Index>(limit, kShortStrip) * tiles.rows.unit);
+    const Index step = stencil.strip_step();
+    const Index followed = stencil.height.targets_within(kMostStreams * g.height.dilation);
+    if (!whole) tiles.rows.limit_to(std::min(std::min<Index>(limit, kShortStrip) * step, followed));
     const bool plain = fusion_.input == Activation::kIdentity && fusion_.output == fusion_.input;
     const Index room = (plain ? kBandFloats : kActivatedBandFloats) / channels;
     tiles.columns.limit_to(std::min(room, kMostSlabPixels / tiles.rows.longest()));
   } else if (g.channels_last) {
-    tiles.limit_window(stencil, kWindowFloats / (far ? 2 : 1) / channels);
+    tiles.limit_window(stencil, kWindowFloats / (far || pixelwise_ ? 2 : 1) / channels);
     // In place a halo costs nothing, so a tile can be just what is fetched ahead.
     if (in_place_ && far && !activated) {
       const Index across = stencil.width.backward ? 1 : g.width.stride,
@@ -188,6 +199,8 @@ void Depthwise::backward(const BackwardTensors& t) const {
   const Split slabs =
       plan_slabs(tiles.tiles(), tiles.groups.parts, ceil_div(kLeastPixels, tiles.tile_pixels()),
                  std::max(kMostSlabPixels, 32 * taps(g)) / tiles.tile_pixels());
+  if (g.channels_last && slabs.parts * tiles.groups.units() < threads)
+    tiles.groups.unit = kLineBytes / element_size(g.dtype);
   spread(tiles.groups, slabs.parts, threads, 1);
   const bool sums = t.grads.filters || t.grad_bias;
   Buffer filter_buffer, partial_buffer;

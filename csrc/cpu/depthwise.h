@@ -79,7 +79,7 @@ class Depthwise {
   const Kernels& kernels_;
   const Geometry geometry_;
   const Fusion fusion_;
-  const bool in_place_;
+  const bool in_place_, pixelwise_;
   const Filters filters_;
   const Stencil forward_, backward_;
 };

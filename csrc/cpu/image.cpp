@@ -58,7 +58,8 @@ View scratch_view(const Box& box, float* data, Index column, Index block) {
 }
 
 Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool channels_last,
-                  Index channels, Index copies, Index height, Index width, bool in_place) {
+                  Index channels, Index copies, Index height, Index width, bool in_place,
+                  bool pixelwise) {
   const Index plane = height * width;
   const Index copy = channels_last ? 1 : plane, channel = copy * copies;
   return {static_cast<char*>(const_cast<void*>(data)),
@@ -69,7 +70,8 @@ Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool ch
           channels_last ? channels * copies : 1,
           channel,
           channel * kernels.lanes,
-          in_place};
+          in_place,
+          pixelwise};
 }
 
 // Both layouts step by an odd number of vectors or cache lines, which spreads them over the sets of
@@ -115,6 +117,7 @@ void pass_back(const Kernels& kernels, Activation activation, const Box& box, co
 const View& Window::open(const Box& box, Layout layout) {
   box_ = box;
   staged_ = !image_.in_place;
+  if (!layout) layout = image_.pixelwise ? matrix_view : blockwise_view;
   if (staged_) return view_ = layout(kernels_, box, scratch_);
   return view_ = {reinterpret_cast<float*>(origin(kernels_, image_, box)),
                   image_.width * image_.pixel, image_.pixel, image_.block};

@@ -15,6 +15,7 @@ struct Image {
   Index width;
   Index sample, copy, pixel, channel, block;  // Steps, in elements.
   bool in_place = false;                      // Whether kernels work on its blocks where they lie.
+  bool pixelwise = false;  // Whether a copy is a `matrix_view` unless another is asked for.
 };
 
 // Part of one copy of one sample.
@@ -39,7 +40,8 @@ constexpr Index pixels(const Box& box) { return length(box.rows) * length(box.co
 
 // A dense tensor of `channels * copies` channels. A filter is one too: its taps are the pixels.
 Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool channels_last,
-                  Index channels, Index copies, Index height, Index width, bool in_place = false);
+                  Index channels, Index copies, Index height, Index width, bool in_place = false,
+                  bool pixelwise = false);
 
 // A box whose first pixel lies at `data`, with no gaps between its rows.
 View scratch_view(const Box& box, float* data, Index column, Index block);
@@ -72,9 +74,9 @@ class Window {
 
   using Layout = View (*)(const Kernels&, const Box&, Buffer&);
 
-  const View& open(const Box& box, Layout layout = blockwise_view);
+  const View& open(const Box& box, Layout layout = nullptr);
   // Opens the box, with the image's values in it.
-  const View& read(const Box& box, Layout layout = blockwise_view);
+  const View& read(const Box& box, Layout layout = nullptr);
   // The same, with the values put through an activation, or back through it.
   const View& read_activated(const Box& box, Activation activation);
   const View& read_passed_back(const Box& box, Activation activation, const View& at);

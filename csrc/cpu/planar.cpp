@@ -16,6 +16,9 @@ Split channel_groups(const Geometry& g, const PlaneStencil& stencil) {
   return groups;
 }
 
+// Whether a target is written in the order of memory, where prefetching it only costs time.
+bool streams(const Geometry& g) { return g.height.size == 1; }
+
 PlaneWindow input_window(const Kernels& kernels, const Geometry& g, const void* data) {
   return {kernels, g.dtype, data, g.batch * g.channels, g.height.size * g.width.size};
 }
@@ -104,7 +107,7 @@ void Planar::forward(const ForwardTensors& t) const {
       if (far && item + 1 < items.end) {
         const Step next = step_of(item + 1);
         source.expect(next.source, lookahead);
-        target.expect(next.target, lookahead);
+        if (!streams(g)) target.expect(next.target, lookahead);
         if (t.preactivation) kept.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels);
@@ -165,7 +168,7 @@ void Planar::backward(const BackwardTensors& t) const {
         source.expect(next.source, lookahead);
         if (t.kept) kept.expect(next.source, lookahead);
         if (grad_weight || gated) inputs.expect(next.target, lookahead);
-        if (grad_input) target.expect(next.target, lookahead);
+        if (grad_input && !streams(g)) target.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels), first = step.channels.begin;
       Prefetch& prefetch = lookahead.spread_over((!!grad_input + !!grad_weight) * planes *

@@ -73,7 +73,8 @@ void PlaneStencil::plan_plane(const std::vector<Column>& columns) {
   target_step_ = dilation * columns_.targets;
   Split bands{rows_.targets, 1, dilation}, taps{rows_.taps};
   taps.limit_to(kMaxStripTaps);
-  bands.limit_to(dilation * kernels_.strip_length[taps.longest() - 1]);
+  // The longest strips leave no register for the mask, and were up to a fifth slower.
+  bands.limit_to(dilation * kShortStrip);
   Split parts{bands.parts};
   parts.limit_to(kPartFloats / (bands.longest() * columns_.targets));
   for (Index part = 0; part < parts.parts; ++part) {

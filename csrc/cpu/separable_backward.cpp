@@ -250,7 +250,7 @@ void Separable::backward(const BackwardTensors& t) const {
       std::max(kWeightPixels, 2 * std::min(g.channels * g.multiplier, g.pointwise)), pixels);
   const Split slabs = plan_slabs(tiles.tiles(), tiles.groups.parts, least,
                                  std::max(least, kMostSlabPixels / pixels));
-  spread(tiles.groups, slabs.parts, threads, 32);
+  spread(tiles.groups, slabs.parts, threads, slabs.parts * g.channels < 16 * threads ? 16 : 32);
 
   // A lone slab needs no partial sums of the weight: each group goes straight to the gradient.
   const bool lone = slabs.parts == 1 && g.multiplier == 1;

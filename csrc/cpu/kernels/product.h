@@ -57,9 +57,11 @@ FASTDW_INLINE void multiply_tile(const Product& p, const float* left, float* out
 template <int kBlocks, int kRows = product_rows(kBlocks)>
 void multiply(const Product& arguments, Prefetch& prefetch) {
   Product p = arguments;
-  for (; p.rows >= kRows; p.rows -= kRows) {
+  // Tiles are as equal as can be: one of a single row would wait on its own sums.
+  for (Index tiles = (p.rows + kRows - 1) / kRows; p.rows > tiles * (kRows - 1); --tiles) {
     prefetch_some(prefetch);
     multiply_tile<kRows, kBlocks>(p, p.left, p.out);
+    p.rows -= kRows;
     p.left += kRows * p.left_row;
     p.out += kRows * p.out_row;
   }

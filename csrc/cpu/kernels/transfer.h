@@ -30,12 +30,18 @@ template <bool kStage, class T>
 FASTDW_INLINE void move_elements(T* tensor, Index step, Index count, float* staged) {
   T elements[kLanes] = {};
   if constexpr (kStage) {
-    for (Index i = 0; i < count; ++i) elements[i] = tensor[i * step];
+    FASTDW_UNROLL
+    for (int i = 0; i < kLanes; ++i, advance(tensor, step)) {
+      if (i < count) elements[i] = *tensor;
+    }
     move_block<true>(elements, staged);
   } else {
     move_block<false>(elements, staged);
     if (step == 1 && count < kLanes) return copy_few<kLanes / 2>(tensor, elements, count);
-    for (Index i = 0; i < count; ++i) tensor[i * step] = elements[i];
+    FASTDW_UNROLL
+    for (int i = 0; i < kLanes; ++i, advance(tensor, step)) {
+      if (i < count) *tensor = elements[i];
+    }
   }
 }
 
@@ -57,6 +63,20 @@ void move_adjacent_channels(const Transfer t) {
     } else {
       move_elements<kStage>(tensor, 1, tail, staged);
     }
+  }
+}
+
+template <bool kStage, class T>
+void move_scattered(const Transfer t) {
+  const Index blocks = t.channels / kLanes, tail = t.channels % kLanes;
+  for (Index pixel = 0; pixel < t.pixels; ++pixel) {
+    T* tensor = static_cast<T*>(t.tensor) + pixel * t.tensor_pixel;
+    float* staged = t.staged + pixel * t.staged_pixel;
+    for (Index block = 0; block < blocks; ++block, staged += t.staged_block) {
+      move_elements<kStage>(tensor, t.tensor_channel, kLanes, staged);
+      tensor += kLanes * t.tensor_channel;
+    }
+    if (tail > 0) move_elements<kStage>(tensor, t.tensor_channel, tail, staged);
   }
 }
 
@@ -96,16 +116,12 @@ template <bool kStage, class T>
 void transfer(const Transfer& arguments) {
   const Transfer t = arguments;
   if (t.tensor_channel == 1) return move_adjacent_channels<kStage, T>(t);
+  if (t.tensor_pixel != 1 || t.pixels < kLanes) return move_scattered<kStage, T>(t);
   for (Index channel = 0; channel < t.channels; channel += kLanes) {
     T* tensor = static_cast<T*>(t.tensor) + channel * t.tensor_channel;
     float* staged = t.staged + channel / kLanes * t.staged_block;
     const Index count = t.channels - channel < kLanes ? t.channels - channel : kLanes;
-    if (t.tensor_pixel != 1 || t.pixels < kLanes) {
-      for (Index pixel = 0; pixel < t.pixels; ++pixel) {
-        move_elements<kStage>(tensor + pixel * t.tensor_pixel, t.tensor_channel, count,
-                              staged + pixel * t.staged_pixel);
-      }
-    } else if (count == kLanes) {
+    if (count == kLanes) {
       move_planes<kStage>(t, tensor, kLanes, staged);
     } else {
       move_planes<kStage>(t, tensor, count, staged);
