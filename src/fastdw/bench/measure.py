@@ -10,7 +10,8 @@ from statistics import median
 import torch
 
 from fastdw import dispatch
-from fastdw.bench.contenders import CUDNN, OURS, Contender, contenders
+from fastdw.bench import onnx_runtime
+from fastdw.bench.contenders import CUDNN, ONNX_RUNTIME, OURS, Contender, contenders
 from fastdw.bench.floor import Ceilings, Work, work
 from fastdw.bench.results import Row, Timing
 from fastdw.bench.samples import Sample, forward_backward, random_sample
@@ -40,6 +41,8 @@ def measure(
                 raise
             note = f"cuDNN cannot run this case: {error}".splitlines()[0]
     timings, contention = compare(timers, device, seconds)
+    if onnx_runtime.takes(problem, train):
+        timings[ONNX_RUNTIME] = _alone(onnx_runtime.step(problem, samples[0]), device, seconds / 3)
     moved, floor = sum(one.bytes for one in passes), ceilings.floor(passes, case.dtype)
     return Row(case, dispatch.plan(problem).name, moved, floor, timings, contention or note)
 
@@ -76,6 +79,12 @@ def compare(
 def step(contender: Contender, problem: Problem, sample: Sample, train: bool) -> Step:
     forward = contender(problem, sample)
     return partial(forward_backward, forward, sample) if train else partial(forward, sample.input)
+
+
+def _alone(call: Step, device: torch.device, seconds: float) -> Timing:
+    """For a contender with threads of its own: while two pools take turns, the idle one spins."""
+    rounds = interleave({0: Timer([call], device)}, seconds)[0]
+    return Timing(rounds, median(rounds), [])
 
 
 def _buffer_sets(problem: Problem) -> int:

@@ -1,7 +1,7 @@
 """The results as text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
 from statistics import geometric_mean
 
@@ -9,13 +9,20 @@ from rich.table import Table
 from rich.text import Text
 
 from fastdw.bench import blocks
-from fastdw.bench.contenders import COMPILED, CUDNN, OURS, PLAIN, TORCH
+from fastdw.bench.contenders import COMPILED, CUDNN, ONNX_RUNTIME, OURS, PLAIN, TORCH
 from fastdw.bench.results import Results, Row, mean, select
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import PASSES
 
 SHORT_LAYOUTS = dict(zip(LAYOUTS, ("NCHW", "NHWC"), strict=True))
-WIDTHS = {OURS: 7, TORCH: 7, CUDNN: 7, "ratio": 6, "GB/s": 5}  # The groups' tables line up.
+WIDTHS = {
+    OURS: 7,
+    TORCH: 7,
+    CUDNN: 7,
+    ONNX_RUNTIME: 7,
+    "ratio": 6,
+    "GB/s": 5,
+}  # The groups' tables line up.
 
 
 def report(results: Results) -> Iterator[Table | Text]:
@@ -30,6 +37,8 @@ def report(results: Results) -> Iterator[Table | Text]:
         yield Text(
             "The baseline is the faster of torch and cudnn. eager: the ratio with host time."
         )
+    if _on_onnx_runtime(results.rows.values()):
+        yield Text(f"{ONNX_RUNTIME}: ONNX Runtime, which is no part of the baseline.")
     if any(group in blocks.KINDS for group, _ in groups):
         yield Text(
             f"A block's baseline is eager torch. {COMPILED}, {PLAIN}: the same ratio for "
@@ -46,8 +55,13 @@ def report(results: Results) -> Iterator[Table | Text]:
         yield Text(f"\n* In {rows_noted} of {len(results.rows)} rows, {note}", "yellow")
 
 
+def _on_onnx_runtime(rows: Iterable[Row]) -> bool:
+    return any(ONNX_RUNTIME in row.timings for row in rows)
+
+
 def _layers(title: str, rows: Sequence[Row], on_gpu: bool) -> Table:
     names = [OURS, TORCH, CUDNN] if on_gpu else [OURS, TORCH]
+    names += [ONNX_RUNTIME] * _on_onnx_runtime(rows)
     figures = [*names, "ratio", *["eager"] * on_gpu, "GB/s", "floor"]
     table = _table([title, "layout", "pass"], figures)
     table.add_column("plan", overflow="fold")
@@ -111,9 +125,9 @@ def _mean_over(rows: Sequence[Row], name: str) -> Text | str:
 
 def _summary(groups: dict[tuple[str, str], list[Row]], on_gpu: bool) -> Table:
     figures = ["worst", "lost", *["eager"] * on_gpu, "floor"]
-    table = _table(
-        ["geometric means", "layout"], [name for mode in PASSES for name in (mode, *figures)]
-    )
+    others = [ONNX_RUNTIME] * any(map(_on_onnx_runtime, groups.values()))
+    columns = [name for mode in PASSES for name in (mode, *figures)]
+    table = _table(["geometric means", "layout"], [*columns, *(f"over {name}" for name in others)])
     totals = {}
     for dtype in DTYPES:
         if len(parts := [rows for key, rows in groups.items() if key[1] == dtype]) > 1:
@@ -124,6 +138,7 @@ def _summary(groups: dict[tuple[str, str], list[Row]], on_gpu: bool) -> Table:
             cells: list[Text | str] = []
             for some in by_pass:
                 cells += _overview(some, on_gpu) if some else ["-"] * (1 + len(figures))
+            cells += [_mean_over(select(rows, layout, "forward"), name) for name in others]
             table.add_row(f"{group}, {dtype}", SHORT_LAYOUTS[layout], *cells)
     return table
 
