@@ -21,6 +21,19 @@ def unsettled(model):
     return model
 
 
+def smoothed(model):
+    """Takes out the kinks. Rounding moves a few values across them, which changes a large model's
+    gradients by 1e-3 or more, in torch's own fp32 too. Without them the change is about 1e-5.
+    """
+    for layer in model.modules():
+        if isinstance(layer, (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Hardsigmoid)):
+            layer.__class__ = nn.SiLU
+        elif type(layer) is nn.MaxPool2d:
+            layer.__class__ = nn.AvgPool2d
+            layer.count_include_pad, layer.divisor_override = True, None
+    return model
+
+
 def twins(model):
     """The model, and an accelerated copy."""
     return unsettled(model), fastdw.accelerate(copy.deepcopy(model))
@@ -52,10 +65,15 @@ def outcome(model, input, training, gradients):
     return found | {"buffers": [b.clone() for b in model.buffers() if b.is_floating_point()]}
 
 
-MODES = {"train": (True, True), "frozen": (False, True), "infer": (False, False)}
+MODES = {
+    "train": (True, True),
+    "frozen": (False, True),
+    "infer": (False, False),
+    "calibrate": (True, False),
+}
 
 
-def assert_same(plain, fast, input, tolerance=1e-4, modes=MODES):
+def assert_same(plain, fast, input, tolerance=1e-4, modes=("train", "frozen", "infer")):
     for mode in modes:
         expected, actual = (outcome(model, input, *MODES[mode]) for model in (plain, fast))
         for name in expected:

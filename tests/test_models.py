@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import assert_same, distance, is_plain, notes, unsettled
+from networks import MODES, assert_same, distance, is_plain, notes, outcome, smoothed, unsettled
 from torch import nn
 
 import fastdw
@@ -29,10 +29,8 @@ def test_xception_is_timms():
     ours.load_state_dict(theirs.state_dict())
     assert [*ours.state_dict()] == [*theirs.state_dict()]
     input = torch.randn(2, 3, 71, 71)
-    with torch.no_grad():
-        assert distance(ours.eval()(input), theirs.eval()(input)) < 1e-5
-    # Rounding flips a few ReLUs, and the last BatchNorm sees 18 values a channel.
-    assert_same(theirs, ours, input, 2e-2, ["train"])
+    assert_same(theirs, ours, input, 2e-5, ["infer", "calibrate"])
+    assert_same(smoothed(theirs), smoothed(ours), input, modes=["train"])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +52,12 @@ def test_small_xception_and_its_variations(options):
     assert [name for name, _ in layer.named_children()] == names
     assert layer.conv1.weight.shape[1] == options.get("group_size", 1)
     assert (model.block2.skip is None) == ("residuals" in options)
-    assert_same(fold(model), model, torch.randn(4, 1, 28, 28), 2e-3)
+    plain, batches = fold(model), torch.randn(6, 4, 1, 28, 28)
+    assert_same(plain, model, batches[0], modes=["infer", "calibrate"])
+    # Rounding flips a ReLU in some batches, but a fault shows in all.
+    for mode in ("train", "frozen"):
+        pairs = ([outcome(m, x, *MODES[mode]) for m in (model, plain)] for x in batches)
+        assert any(all(distance(a[part], b[part]) < 1e-4 for part in b) for a, b in pairs), mode
 
 
 def test_xception_compiles_as_one_graph():

@@ -10,7 +10,7 @@ import pickle
 
 import pytest
 import torch
-from networks import MODES, assert_same, distance, is_plain, outcome, twins
+from networks import MODES, assert_same, distance, is_plain, outcome, smoothed, twins
 
 from fastdw import accelerate, explain, fold, overparameterize
 
@@ -64,14 +64,8 @@ def create(name):
 def test_family(name):
     model, input = create(name)
     plain, fast = twins(model)
-    for mode, tolerance in (("infer", 1e-4), ("train", 1e-3)):
-        expected, actual = (outcome(model, input, *MODES[mode]) for model in (plain, fast))
-        for part in expected:
-            # Rounding flips a few ReLUs, and each flip changes the gradients.
-            is_gradient = part in ("input", "parameters")
-            assert distance(actual[part], expected[part]) < (0.05 if is_gradient else tolerance), (
-                part
-            )
+    assert_same(plain, fast, input, modes=["infer", "calibrate"])
+    assert_same(*(smoothed(copy.deepcopy(each)) for each in (plain, fast)), input, 3e-4, ["train"])
     with torch.no_grad():
         rows = explain(fast.eval(), input[:1]).rows
     assert not [row for row in rows if "depthwise" in row.kind and row.kernel == "torch"]
@@ -80,7 +74,7 @@ def test_family(name):
     expected = outcome(plain, input[:1], *MODES["infer"])["output"]
     for method, model in (("do", plain), ("acb", fast)):
         actual = outcome(overparameterize(model, method), input[:1], *MODES["infer"])["output"]
-        assert distance(actual, expected) < 2e-3, method  # The two have trained for a step.
+        assert distance(actual, expected) < 1e-4, method
 
 
 def test_timms_layers_compile_and_pickle():
