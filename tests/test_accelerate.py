@@ -454,3 +454,12 @@ def test_distributed_data_parallel(tmp_path):
         assert_same(plain, nn.parallel.DistributedDataParallel(fast), X)
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("child", ["bn", "conv", "ver_bn", "ver_conv"])
+def test_our_blocks_call_a_child_whose_forward_is_replaced(child):
+    block = (fastdw.nn.ACBlock if "ver" in child else fastdw.nn.ConvBNAct2d)(C, C, 3)
+    hooked, layer = copy.deepcopy(block), block.get_submodule(child)
+    hooked.get_submodule(child).register_forward_hook(lambda _, __, output: -output)
+    layer.forward = lambda x: -type(layer).forward(layer, x)
+    assert_same(hooked, block, X)

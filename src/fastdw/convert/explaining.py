@@ -15,7 +15,7 @@ from fastdw.convert.folding import copied
 from fastdw.errors import BackendError
 from fastdw.nn import DOConv1d, DOConv2d
 from fastdw.norm.call import Call as NormCall
-from fastdw.norm.functional import is_unhooked
+from fastdw.norm.functional import is_patched, is_unhooked
 
 _NORM = nn.modules.batchnorm._BatchNorm
 
@@ -175,7 +175,7 @@ def _why_torch(layer: nn.Module) -> str:
         return "only 1-D and 2-D convolutions have kernels"
     if not is_depthwise(layer):
         return "not depthwise"
-    if kinds.is_patched(layer):
+    if is_patched(layer):
         return "its forward has been replaced"
     if classes.original(cls) is not cls:
         return "its input or weight is of a kind that torch keeps"

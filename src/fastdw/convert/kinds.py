@@ -105,7 +105,7 @@ def kind_of(step: Any) -> str | None:
         return None
     if kind == _WORD:
         return JOIN if step in JOINS else step.rstrip("_")
-    if not is_unhooked(step) or is_patched(step) or step._compiled_call_impl is not None:
+    if not is_unhooked(step) or step._compiled_call_impl is not None:
         return None
     if kind == DO:
         is_small = 1 < math.prod(step.kernel_size) <= MOST_TAPS_ON_THE_FLY
@@ -119,10 +119,6 @@ def kind_of(step: Any) -> str | None:
     if kind == "gelu" and step.__dict__.get("approximate", "none") != "none":
         return None
     return kind
-
-
-def is_patched(layer: nn.Module) -> bool:
-    return "forward" in layer.__dict__ or "_conv_forward" in layer.__dict__
 
 
 def is_in_place(activation: Any) -> bool:

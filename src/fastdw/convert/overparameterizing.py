@@ -12,14 +12,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastdw.convert import classes, kinds
+from fastdw.convert import classes
 from fastdw.convert.accelerating import CONVOLUTIONS, Model, check_model, own_layers
 from fastdw.convert.replacing import become
 from fastdw.errors import ArgumentError
 from fastdw.nn.acnet import ACBlock
 from fastdw.nn.do import DOConv1d, DOConv2d
 from fastdw.norm.functional import is_unhooked
-from fastdw.problem import suggests_channels_last
 
 METHODS = ("do", "acb")
 
@@ -62,7 +61,7 @@ def _why_not(conv: Any, owners: Counter[int]) -> str | None:
         return f"{cls.__name__} is not a plain Conv1d or Conv2d"
     if parametrize.is_parametrized(conv) or type(conv.weight) is not nn.Parameter:
         return "the weight is parametrised, pruned or of a special type"
-    if not is_unhooked(conv) or kinds.is_patched(conv):
+    if not is_unhooked(conv):
         return "hooks or a replaced forward may rely on the layer's type"
     if conv._modules or conv._buffers or len(conv._parameters) > 2:
         return "it holds more than a weight and a bias"
@@ -95,12 +94,7 @@ def _block(conv: Any, following: nn.Module) -> ACBlock:
             norm.bias.copy_(norm.running_mean.copy_(mean))
             variance = norm.running_var.copy_(following.running_var)
             norm.weight.copy_((variance.double() + norm.eps).sqrt())
-    block: Any = ACBlock.from_conv(conv, norm)
-    return (
-        block.to(memory_format=torch.channels_last)
-        if suggests_channels_last(conv.weight)
-        else block
-    )
+    return ACBlock.from_conv(conv, norm)
 
 
 def _read_from_outside(model: nn.Module) -> set[nn.Module]:

@@ -10,11 +10,10 @@ from torch.fx import Proxy
 from fastdw.arguments import Size
 from fastdw.errors import ArgumentError
 from fastdw.functional import conv2d
-from fastdw.nn.separable import _is_bare
 from fastdw.norm import apply_norm, conv_bn_act
 from fastdw.norm.branches import batch_filter, centred, frozen_filter
 from fastdw.norm.convolution import computing_dtype
-from fastdw.norm.functional import affine, is_ordinary, tracking
+from fastdw.norm.functional import affine, is_bare, is_ordinary, tracking
 from fastdw.norm.problem import layout_of
 from fastdw.problem import Window, suggests_channels_last
 
@@ -141,13 +140,13 @@ class ACBlock(nn.Module):
             conv = self.fused_conv
             return (
                 self._convolve(input, conv.weight, conv.bias)
-                if _is_bare(conv, nn.Conv2d)
+                if is_bare(conv, nn.Conv2d)
                 else conv(input)
             )
         convs, norms = self._convs(), self._norms()
         if isinstance(input, Tensor) and input.dim() != 4:
             raise ArgumentError(f"input has shape {tuple(input.shape)}, but must be (N, C, H, W)")
-        if isinstance(input, Proxy) or not all(_is_bare(conv, nn.Conv2d) for conv in convs):
+        if isinstance(input, Proxy) or not all(is_bare(conv, nn.Conv2d) for conv in convs):
             return self._branches(input, convs, norms)
         weights = [conv.weight for conv in convs]
         if self.shared_bn:
@@ -274,7 +273,7 @@ class ACBlock(nn.Module):
         """Three convolutions. Each normalisation adds the sum so far as its residual."""
         total: Any = None
         for index, (conv, source) in enumerate(zip(convs, self._sources(input), strict=True)):
-            if _is_bare(conv, nn.Conv2d) and conv.padding_mode == "zeros":
+            if is_bare(conv, nn.Conv2d) and conv.padding_mode == "zeros":
                 geometry = conv.stride, conv.padding, conv.dilation, conv.groups
                 value = conv2d(source, conv.weight, None, *geometry)
             else:

@@ -9,9 +9,9 @@ from fastdw import activations
 from fastdw.arguments import Size
 from fastdw.errors import ArgumentError
 from fastdw.nn.depthwise import DepthwiseConv2d
-from fastdw.nn.separable import SeparableConv2d, _is_bare
+from fastdw.nn.separable import SeparableConv2d
 from fastdw.norm import apply_norm, conv_bn_act
-from fastdw.norm.functional import is_unhooked
+from fastdw.norm.functional import is_bare, is_unhooked
 from fastdw.norm.reference import finished
 
 
@@ -67,9 +67,9 @@ class ConvBNAct2d(nn.Module):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         conv = first = last = self.conv
-        if type(conv) is SeparableConv2d and _is_bare(conv.pointwise, nn.Conv2d):
+        if type(conv) is SeparableConv2d and is_bare(conv.pointwise, nn.Conv2d):
             first, last = conv.depthwise, conv.pointwise
-        if not (_is_bare(first, DepthwiseConv2d) and is_unhooked(conv)):
+        if not (is_bare(first, DepthwiseConv2d) and is_unhooked(conv)):
             value = conv(finished(input, None, self.input_activation))
             return apply_norm(self.bn, value, self.activation, residual)
         input, padding = first.padded(input)

@@ -135,10 +135,20 @@ def is_ordinary(norm: nn.Module) -> bool:
     )
 
 
+def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return type(module) is kind and is_unhooked(module)
+
+
 def is_unhooked(module: nn.Module) -> bool:
+    """Some libraries hook a layer by replacing its `forward`, so that counts too."""
     return not (
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+        or is_patched(module)
     )
+
+
+def is_patched(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ or "_conv_forward" in module.__dict__
