@@ -5,6 +5,7 @@ import importlib.util
 import io
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -463,3 +464,13 @@ def test_our_blocks_call_a_child_whose_forward_is_replaced(child):
     hooked.get_submodule(child).register_forward_hook(lambda _, __, output: -output)
     layer.forward = lambda x: -type(layer).forward(layer, x)
     assert_same(hooked, block, X)
+
+
+@pytest.mark.parametrize("box", [numpy.float32, torch.tensor])
+def test_momentum_and_eps_may_be_any_scalar(box):
+    plain, fast = twins(nn.Sequential(mobile(), fastdw.nn.ACBlock(C, C, 3, groups=C)))
+    for model, value in ((plain, 0.25), (fast, box(0.25))):
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = layer.eps = value
+    assert_same(plain, fast, X)

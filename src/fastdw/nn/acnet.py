@@ -238,7 +238,8 @@ class ACBlock(nn.Module):
         first, second, third = states
         eps, dtype = norms[0].eps, weights[0].dtype
         alike = first[3:] == second[3:] == third[3:] and eps == norms[1].eps == norms[2].eps
-        if not alike or type(input) is not Tensor:
+        are_floats = isinstance(eps, float) and isinstance(first[4], (float, type(None)))
+        if not (alike and are_floats) or type(input) is not Tensor:
             return None
         self._check_channels(input)
         gains, shifts = zip(*map(affine, norms), strict=True)

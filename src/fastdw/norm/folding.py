@@ -29,12 +29,13 @@ def folded(weight: Tensor, bias: Tensor | None, norm: Any, dtype: torch.dtype) -
     tensors = (weight, bias, norm.running_mean, norm.running_var, *affine(norm))
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return through_torch(tensors, norm.eps, dtype)
-    key, given = lookup_key(tensors, "fold", norm.eps, dtype)
+    eps = float(norm.eps)
+    key, given = lookup_key(tensors, "fold", eps, dtype)
     if (fold := _calls.get(key, given)) is None:
         if not is_eager(tensors):
-            return through_torch(tensors, norm.eps, dtype)
-        fold = _calls.put(key, given, _plan(tensors, norm.eps, dtype))
-    return fold(tensors, norm.eps, dtype)
+            return through_torch(tensors, eps, dtype)
+        fold = _calls.put(key, given, _plan(tensors, eps, dtype))
+    return fold(tensors, eps, dtype)
 
 
 def through_torch(tensors: Sequence[Any], eps: float, dtype: torch.dtype) -> Folded:

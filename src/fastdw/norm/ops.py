@@ -50,6 +50,8 @@ def normalize(operands: Operands, options: tuple[Any, ...]) -> Tensor:
             call = None
     if call is None:
         settings = Settings(*options)
+        if _is_boxed(settings.momentum) or _is_boxed(settings.eps):
+            return normalize(operands, tuple(o.item() if _is_boxed(o) else o for o in options))
         check(operands, settings)
         input, residual = operands[:2]
         if residual is not None and residual.dtype != input.dtype:  # The sum is promoted.
@@ -65,6 +67,11 @@ def normalize(operands: Operands, options: tuple[Any, ...]) -> Tensor:
     if call.requires_grad and torch.is_grad_enabled():
         return _apply(call, operands, *operands[:4])
     return call.forward(operands, False)[0]
+
+
+def _is_boxed(option: Any) -> bool:
+    """Torch takes a NumPy scalar, or a tensor with no axes, as a number."""
+    return not isinstance(option, (float, int, str, type(None))) and getattr(option, "ndim", 1) == 0
 
 
 def is_eager(tensors: Sequence[Tensor | None]) -> bool:
