@@ -320,6 +320,27 @@ def test_from_conv_keeps_the_function_and_every_branch_learns(groups, with_norm,
     assert (block.ver_conv if shared_bn else block.ver_bn).weight.grad.abs().min() > 0
 
 
+def test_from_conv_keeps_a_frozen_norm_frozen():
+    conv, norm = nn.Conv2d(4, 4, 3, groups=4), make_norm(4).eval().requires_grad_(False)
+    block, input = ACBlock.from_conv(conv, norm), make_data((3, 4, 9, 9))
+    assert_near(block(input), norm(conv(input)).double())
+    assert block.training and block.ver_bn.weight.requires_grad
+    assert not block.square_bn.weight.requires_grad
+
+
+def test_from_conv_refuses_a_layer_that_computes_something_else():
+    def negated(cls):
+        return type("Negated", (cls,), {"forward": lambda self, x: -cls.forward(self, x)})
+
+    for make in (ACBlock.from_conv, fastdw.nn.DOConv2d.from_conv):
+        with pytest.raises(TypeError, match="conv is a Negated with its own forward"):
+            make(negated(nn.Conv2d)(4, 4, 3))
+    with pytest.raises(TypeError, match="norm is a Negated with its own forward"):
+        ACBlock.from_conv(nn.Conv2d(4, 4, 3), negated(nn.BatchNorm2d)(4))
+    with pytest.raises(TypeError, match="norm is a GroupNorm, but must be a BatchNorm2d"):
+        ACBlock.from_conv(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4))
+
+
 def test_gamma_init():
     block = ACBlock(2, 4, 3, gamma_init=0.25)
     for norm in block.square_bn, block.ver_bn, block.hor_bn:

@@ -94,6 +94,7 @@ def _block(conv: Any, following: nn.Module) -> ACBlock:
             norm.bias.copy_(norm.running_mean.copy_(mean))
             variance = norm.running_var.copy_(following.running_var)
             norm.weight.copy_((variance.double() + norm.eps).sqrt())
+        norm.requires_grad_(conv.weight.requires_grad).train(conv.training and following.training)
     return ACBlock.from_conv(conv, norm)
 
 

@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from fastdw.arguments import Size
 from fastdw.errors import ArgumentError
 from fastdw.functional import conv2d
+from fastdw.nn.checks import check_plain
 from fastdw.norm import apply_norm, conv_bn_act
 from fastdw.norm.branches import batch_filter, centred, frozen_filter
 from fastdw.norm.convolution import computing_dtype
@@ -101,14 +102,13 @@ class ACBlock(nn.Module):
         The thin branches start with no effect, but with gradients. Nothing is shared with the
         arguments. Only with a `norm` is the training-mode function kept too.
         """
-        if not isinstance(conv, nn.Conv2d):
-            raise TypeError(f"conv is a {type(conv).__name__}, but must be an nn.Conv2d")
-        if norm is not None and (
-            norm.running_mean is None or norm.num_features != conv.out_channels
-        ):
-            raise ArgumentError(
-                f"norm must track the statistics of the convolution's {conv.out_channels} channels"
-            )
+        check_plain("conv", conv, nn.Conv2d)
+        if norm is not None:
+            check_plain("norm", norm, nn.BatchNorm2d, nn.SyncBatchNorm)
+            if norm.running_mean is None or norm.num_features != conv.out_channels:
+                raise ArgumentError(
+                    f"norm must track the statistics of conv's {conv.out_channels} channels"
+                )
         block = cls(
             *(conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding),
             *(conv.dilation, conv.groups, conv.padding_mode),
@@ -133,7 +133,12 @@ class ACBlock(nn.Module):
                 silent.weight.zero_()
         if suggests_channels_last(conv.weight):
             block.to(memory_format=torch.channels_last)
-        return block.requires_grad_(conv.weight.requires_grad).train(conv.training)
+        block.requires_grad_(conv.weight.requires_grad).train(conv.training)
+        if norm is not None:  # It may be frozen while the convolution trains.
+            main.requires_grad_((norm.weight if norm.affine else conv.weight).requires_grad)
+            for each in (main, *others):
+                each.train(norm.training)
+        return block
 
     def forward(self, input: Tensor) -> Tensor:
         if self.deploy:

@@ -11,6 +11,7 @@ from fastdw.arguments import Size
 from fastdw.backends.composer import TorchComposer
 from fastdw.composition import check_depth, describe_composition, identity
 from fastdw.do import do_conv
+from fastdw.nn.checks import check_plain
 from fastdw.nn.depthwise import padded
 
 Layer = TypeVar("Layer", bound="_DOConv")
@@ -66,10 +67,9 @@ class _DOConv(nn.Module):
         self._adopt(conv.weight, conv.bias)
 
     @classmethod
-    def from_conv(cls: type[Layer], conv: nn.Module, *, D_mul: int | None = None) -> Layer:
+    def from_conv(cls: type[Layer], conv: Any, *, D_mul: int | None = None) -> Layer:
         """A layer that computes what `conv` does, with parameters of its own."""
-        if not isinstance(conv, cls._plain):
-            raise TypeError(f"conv is a {type(conv).__name__}, but must be a {cls._plain.__name__}")
+        check_plain("conv", conv, cls._plain)
         layer = cls(**_arguments(conv), device="meta", D_mul=D_mul)
         layer._adopt(conv.weight, conv.bias)
         return layer.train(conv.training)
