@@ -474,3 +474,39 @@ def test_momentum_and_eps_may_be_any_scalar(box):
             if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = layer.eps = value
     assert_same(plain, fast, X)
+
+
+def test_fold_and_explain_take_a_model_that_deepcopy_refuses():
+    model = nn.Sequential(depthwise(), nn.LazyBatchNorm2d())
+    model.features = {"first": [model[0](X)]}
+    model.register_buffer("mean", model[0](X).mean())
+    assert [*notes(model, X)] == ["0", "1"]
+    plain = fold(model)
+    assert torch.equal(plain.features["first"][0], model.features["first"][0])
+    assert plain.mean == model.mean and model[1].has_uninitialized_params()
+    assert torch.equal(plain(X), model(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("method", ["do", "acb"])
+@pytest.mark.parametrize(
+    "apply",
+    [lambda *where: prune.l1_unstructured(*where, 0.5), nn.utils.weight_norm],
+    ids=["prune", "weight_norm"],
+)
+def test_fold_takes_the_present_value_of_a_weight_that_a_hook_computes(apply, method):
+    model = fastdw.overparameterize(depthwise(), method).eval()
+    apply(*((model, "W") if method == "do" else (model.square_conv, "weight")))
+    for parameter in model.parameters():
+        parameter.data.add_(0.1)  # As an optimizer's last step does.
+    assert distance(fold(model)(X), model(X)) < 1e-5
+
+
+def test_a_folded_block_takes_any_form_of_residual():
+    block = fastdw.nn.ConvBNAct2d(C, C, 3, padding=1).eval()
+    plain = fold(nn.ModuleList([block, nn.Sequential(block)]))[0]
+    for arguments in ((X,), (X, None), (X, -X)):
+        assert distance(plain(*arguments), block(*arguments)) < 1e-5
+    compiled = torch.compile(plain, backend="eager", fullgraph=True)
+    for twin in (pickle.loads(pickle.dumps(plain)), compiled):
+        assert distance(twin(X), block(X)) < 1e-5 and distance(twin(X, -X), block(X, -X)) < 1e-5

@@ -6,6 +6,10 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from fastdw.convert import classes, kinds
 from fastdw.convert.accelerating import Model, check_model
@@ -25,18 +29,20 @@ def fold(model: nn.Module) -> nn.Module:
     """
     check_model(model)
     model = copied(model)
-    in_sequence = {
-        child: kinds.class_kind(type(parent)) == kinds.SEQUENCE
+    called_freely = {model} | {
+        child
         for parent in model.modules()
+        if kinds.class_kind(type(parent)) != kinds.SEQUENCE
         for child in parent.children()
     }
     layers: list[Any] = [*model.modules()]
     for layer in reversed(layers):
         cls = classes.original(classes.class_of(layer))
         if any(kinds.keeps(cls, ours, "forward") for ours in (ACBlock, DOConv1d, DOConv2d)):
+            _settle_weights(layer)
             become(layer, layer.fuse())
         elif cls is ConvBNAct2d:
-            become(layer, _unfused(layer, takes_residual=not in_sequence.get(layer)))
+            become(layer, _unfused(layer, takes_residual=layer in called_freely))
         elif cls in (SeparableConv2d, MLPConv2d):
             classes.set_class(layer, nn.Sequential)
         elif cls is not classes.class_of(layer):
@@ -45,14 +51,30 @@ def fold(model: nn.Module) -> nn.Module:
 
 
 def copied(model: Model) -> Model:
-    """`deepcopy` refuses the computed weights that pruning and `weight_norm` leave on a layer."""
-    memo: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, memo)
+    with _CopyingAnyTensor():
+        return copy.deepcopy(model)
+
+
+class _CopyingAnyTensor(TorchFunctionMode):
+    """`deepcopy` refuses lazy buffers, and computed tensors: pruned weights, or kept features."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            tensor = args[0]
+            if isinstance(tensor, nn.UninitializedBuffer):
+                return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+            if not tensor.is_leaf:
+                return tensor.detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _settle_weights(layer: nn.Module) -> None:
+    """These hooks compute a weight at each call, so between calls it may be out of date."""
+    for module in layer.modules():
+        for key, hook in [*module._forward_pre_hooks.items()]:
+            if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
+                hook.remove(module)
+                del module._forward_pre_hooks[key]
 
 
 def _unfused(layer: ConvBNAct2d, takes_residual: bool) -> nn.Module:
@@ -66,6 +88,8 @@ def _unfused(layer: ConvBNAct2d, takes_residual: bool) -> nn.Module:
     if takes_residual:
         graph = fx.Graph()
         value, residual = graph.placeholder("input"), graph.placeholder("residual", None, 0)
+        is_absent = graph.call_function(operator.is_, (residual, None))
+        residual = graph.call_function(operator.getitem, ((residual, 0), is_absent))
         for name in steps:
             value = graph.call_module(name, (value,))
             if name == "bn":
