@@ -290,6 +290,17 @@ def test_it_exports_and_traces(training):
         assert_near(run(input), three_branches(block, input).double())
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"groups": 1}, {"shared_bn": True}], ids=str)
+def test_the_tracing_onnx_exporter(options, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    block, input = make_block(**options).eval(), make_data((3, 8, 6, 7))
+    path = str(tmp_path / "block.onnx")
+    torch.onnx.export(block, (input,), path, input_names=["x"], dynamo=False)
+    (output,) = onnxruntime.InferenceSession(path).run(None, {"x": input.numpy()})
+    assert_near(torch.from_numpy(output), block(input).double())
+
+
 def test_the_operator_passes_opcheck():
     block, input = make_block(4), make_data((2, 4, 5, 5), "bf16", "nhwc").requires_grad_()
     norms = block.square_bn, block.ver_bn, block.hor_bn

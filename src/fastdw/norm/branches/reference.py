@@ -16,7 +16,11 @@ from fastdw.problem import Window
 def centred(weight: Tensor, size: Sequence[int]) -> Tensor:
     """A branch's weight in the middle of a filter of this size."""
     down, across = (size[0] - weight.shape[2]) // 2, (size[1] - weight.shape[3]) // 2
-    return torch.constant_pad_nd(weight, (across, across, down, down)) if down or across else weight
+    if not (down or across):
+        return weight
+    padded = torch.constant_pad_nd(weight, (across, across, down, down))
+    # ONNX's tracing exporter needs a filter's shape, and loses it in a padding.
+    return padded.reshape([*map(int, padded.shape)]) if torch.jit.is_tracing() else padded
 
 
 def merged_filter(weights: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
