@@ -40,6 +40,7 @@ CUTS = {
     "separable spans": ((1, 20, 9000), 3, 2, 1, 1, 2, 48),
     "separable spans of rows": ((1, 130, 7, 1100), 3, (2, 1), (1, 4), (1, 2), 1, 24),
     "separable, strides past the filter": ((2, 9, 150, 140), 2, 5, 3, 1, 2, 200),
+    "separable planes, deep": ((2, 256, 50, 17), 3, 1, 1, 1, 1, 50),
     "separable, one tile": ((1, 530, 7, 7), 3, 1, 1, 1, 1, 300),
     "separable, one slab": ((2, 275, 15, 14), 3, 1, 1, 1, 1, 272),
 }
@@ -81,10 +82,19 @@ def random_problem(draw):
     )
 
 
+def random_planar_separable(draw):
+    """Such problems have more pixels than `random_problem` often gives."""
+    size = draw.choice([[draw.randint(1500, 2500)], [draw.randint(30, 50), draw.randint(16, 40)]])
+    taps, dilation = ([draw.choice(some) for _ in size] for some in ([1, 2, 3, 5, 9], [1, 1, 2]))
+    padding = [(draw.randint(0, 6), draw.randint(1, 6)) for _ in size]
+    shape = (draw.randint(2, 3), draw.randint(1, 12), *size)
+    return make_problem(shape, taps, 1, padding, dilation, pointwise=draw.randint(1, 20))
+
+
 def random_problems(seed):
     draw = random.Random(seed)
-    for _ in range(int(os.environ.get("FASTDW_DRAWS", 150))):
-        problem = random_problem(draw)
+    for index in range(int(os.environ.get("FASTDW_DRAWS", 150))):
+        problem = random_problem(draw) if index % 8 else random_planar_separable(draw)
         if problem.height.out * problem.width.out * problem.taps < 50_000:
             yield problem
 

@@ -101,4 +101,21 @@ class PlaneWindow {
   float* staged_ = nullptr;
 };
 
+inline PlaneWindow input_window(const Kernels& kernels, const Geometry& g, const void* data) {
+  return {kernels, g.dtype, data, g.batch * g.channels, g.height.size * g.width.size};
+}
+
+inline PlaneWindow output_window(const Kernels& kernels, const Geometry& g, const void* data) {
+  return {kernels, g.dtype, data, g.batch * g.channels, g.height.out * g.width.out};
+}
+
+// Some planes after an activation: in the window's scratch, unless there is none.
+inline Planes activated(const Kernels& kernels, Activation activation, const Span& span,
+                        Planes values, PlaneWindow& window) {
+  if (activation == Activation::kIdentity) return values;
+  const Planes result = window.scratch(span);
+  map_flat(kernels, kernels.activate[static_cast<int>(activation)], span, result, values);
+  return result;
+}
+
 }  // namespace fastdw::cpu

@@ -16,32 +16,12 @@ Split channel_groups(const Geometry& g, const PlaneStencil& stencil) {
   return groups;
 }
 
-// Whether a target is written in the order of memory, where prefetching it only costs time.
-bool streams(const Geometry& g) { return g.height.size == 1; }
-
-PlaneWindow input_window(const Kernels& kernels, const Geometry& g, const void* data) {
-  return {kernels, g.dtype, data, g.batch * g.channels, g.height.size * g.width.size};
-}
-
-PlaneWindow output_window(const Kernels& kernels, const Geometry& g, const void* data) {
-  return {kernels, g.dtype, data, g.batch * g.channels, g.height.out * g.width.out};
-}
-
 const float* widened(const Kernels& kernels, Dtype dtype, const void* data, Index count,
                      Buffer& buffer) {
   if (dtype == Dtype::kFloat32 || data == nullptr) return static_cast<const float*>(data);
   float* const floats = buffer.reserve(count + kernels.lanes);
   move_flat(kernels, kernels.stage, dtype, data, 0, count, floats);
   return floats;
-}
-
-// Some planes after an activation: in the window's scratch, unless there is none.
-Planes activated(const Kernels& kernels, Activation activation, const Span& span, Planes values,
-                 PlaneWindow& window) {
-  if (activation == Activation::kIdentity) return values;
-  const Planes result = window.scratch(span);
-  map_flat(kernels, kernels.activate[static_cast<int>(activation)], span, result, values);
-  return result;
 }
 
 // One part of the planes of one group of one sample.
@@ -107,7 +87,8 @@ void Planar::forward(const ForwardTensors& t) const {
       if (far && item + 1 < items.end) {
         const Step next = step_of(item + 1);
         source.expect(next.source, lookahead);
-        if (!streams(g)) target.expect(next.target, lookahead);
+        // One row is written in the order of memory, where prefetching only costs time.
+        if (!is_one_row(g)) target.expect(next.target, lookahead);
         if (t.preactivation) kept.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels);
@@ -168,7 +149,7 @@ void Planar::backward(const BackwardTensors& t) const {
         source.expect(next.source, lookahead);
         if (t.kept) kept.expect(next.source, lookahead);
         if (grad_weight || gated) inputs.expect(next.target, lookahead);
-        if (grad_input && !streams(g)) target.expect(next.target, lookahead);
+        if (grad_input && !is_one_row(g)) target.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels), first = step.channels.begin;
       Prefetch& prefetch = lookahead.spread_over((!!grad_input + !!grad_weight) * planes *

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cpu/sizes.h"
+
 namespace fastdw::cpu {
 
 Range PlaneStencil::Direction::window(Range range) const {
@@ -21,12 +23,14 @@ bool PlaneStencil::covers(const Kernels& kernels, const Geometry& g) {
          (in_order || std::min(g.width.size, g.width.out) >= kernels.lanes);
 }
 
-PlaneStencil::PlaneStencil(const Kernels& kernels, const Geometry& g, bool backward)
+PlaneStencil::PlaneStencil(const Kernels& kernels, const Geometry& g, bool backward,
+                           Index part_floats)
     : kernels_(kernels),
       backward_(backward),
+      part_floats_(part_floats),
       rows_(direction(g.height, backward)),
       columns_(direction(g.width, backward)) {
-  if (g.height.size == 1 && g.height.out == 1 && g.height.taps == 1) {
+  if (is_one_row(g)) {
     plan_row(plan_columns());
   } else {
     plan_plane(plan_columns());
@@ -74,9 +78,11 @@ void PlaneStencil::plan_plane(const std::vector<Column>& columns) {
   Split bands{rows_.targets, 1, dilation}, taps{rows_.taps};
   taps.limit_to(kMaxStripTaps);
   // The longest strips leave no register for the mask, and were up to a fifth slower.
-  bands.limit_to(dilation * kShortStrip);
+  const Index strip =
+      std::clamp<Index>(part_floats_ / (dilation * columns_.targets), kLeastRows, kShortStrip);
+  bands.limit_to(dilation * strip);
   Split parts{bands.parts};
-  parts.limit_to(kPartFloats / (bands.longest() * columns_.targets));
+  parts.limit_to(part_floats_ / (bands.longest() * columns_.targets));
   for (Index part = 0; part < parts.parts; ++part) {
     const Range own = parts[part];
     for (Index band = own.begin; band < own.end; ++band) {
@@ -108,7 +114,7 @@ void PlaneStencil::plan_row(const std::vector<Column>& columns) {
   source_step_ = target_step_ = kernels_.lanes;
   // The last two vectors may overlap, so they stay in one part.
   Split parts{std::max<Index>(1, columns.size() - 1)};
-  parts.limit_to(kPartFloats / kernels_.lanes);
+  parts.limit_to(part_floats_ / kernels_.lanes);
   for (Index part = 0; part < parts.parts; ++part) {
     const Range own = {parts[part].begin,
                        part + 1 < parts.parts ? parts[part].end : Index(columns.size())};

@@ -21,6 +21,8 @@ struct Planes {
 
 class PlaneStencil {
  public:
+  static constexpr Index kLeastRows = 4;  // Of a strip, however small the parts should be.
+
   // A cache-sized piece of a plane. Strips touch up to a vector beyond each end of both ranges.
   struct Part {
     Range target, source;
@@ -28,7 +30,8 @@ class PlaneStencil {
     Range runs;
   };
 
-  PlaneStencil(const Kernels& kernels, const Geometry& geometry, bool backward);
+  PlaneStencil(const Kernels& kernels, const Geometry& geometry, bool backward,
+               Index part_floats = kPartFloats);
 
   const std::vector<Part>& parts() const { return parts_; }
   Index strips(const Part& part) const;
@@ -78,6 +81,7 @@ class PlaneStencil {
 
   const Kernels& kernels_;
   const bool backward_;
+  const Index part_floats_;
   const Direction rows_, columns_;
   Index source_step_, target_step_;  // Along a strip.
   // A last vector overlaps the one before it. Its repeated lanes are stored, but not summed.

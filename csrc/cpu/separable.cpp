@@ -15,15 +15,13 @@ Separable::Separable(const Kernels& kernels, const Geometry& geometry, const Fus
     : kernels_(kernels),
       geometry_(geometry),
       fusion_(fusion),
-      depthwise_(kernels, geometry, fusion) {}
-
-Index Separable::all_pixels() const {
-  return geometry_.batch * geometry_.height.out * geometry_.width.out;
+      depthwise_(kernels, geometry, fusion) {
+  if (PlanarSeparable::suits(kernels, geometry)) planar_.emplace(kernels, geometry, fusion);
 }
 
 double Separable::cycles() const {
   const Geometry& g = geometry_;
-  const double outputs = all_pixels() * ceil_div(g.pointwise, kernels_.lanes);
+  const double outputs = output_pixels(g) * ceil_div(g.pointwise, kernels_.lanes);
   return depthwise_.cycles() + outputs * (2 + g.channels * g.multiplier / 2.0);
 }
 
@@ -68,6 +66,7 @@ void Separable::forward(const ForwardTensors& t) const {
   const Index lanes = kernels_.lanes, threads = threads_for(cycles());
   advise_huge_pages(t.output, output_bytes(g));
   advise_huge_pages(t.preactivation, output_bytes(g));
+  if (planar_) return planar_->forward(t, threads);
 
   // A *step* adds one chunk of one copy of the intermediate's channels to a tile. Groups are of
   // output channels: each repeats the depthwise step, where each tile would reread the weight.

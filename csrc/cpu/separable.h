@@ -6,7 +6,10 @@
 // gradient goes straight to the depthwise backward. Neither reaches memory.
 #pragma once
 
+#include <optional>
+
 #include "cpu/depthwise.h"
+#include "cpu/planar_separable.h"
 
 namespace fastdw::cpu {
 
@@ -31,13 +34,13 @@ class Separable {
   void move_bias(decltype(stage) direction, const void* bias, float* blocks) const;
   Index tile_pixels(Index channels) const;
   Index inputs_per_output() const;
-  Index all_pixels() const;
   double cycles() const;  // A rough cost of the forward.
 
   const Kernels& kernels_;
   const Geometry geometry_;
   const Fusion fusion_;
   const Depthwise depthwise_;
+  std::optional<PlanarSeparable> planar_;  // Takes the forward, where it suits.
 };
 
 }  // namespace fastdw::cpu

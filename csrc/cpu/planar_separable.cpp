@@ -1,0 +1,177 @@
+#include "cpu/planar_separable.h"
+
+#include "cpu/flat.h"
+#include "cpu/matrix.h"
+#include "cpu/planar.h"
+#include "cpu/threads.h"
+
+namespace fastdw::cpu {
+namespace {
+
+// The intermediate of a part takes about half of the second-level cache.
+constexpr Index kMiddleFloats = 64 << 10;
+
+// Parts are fixed ahead, so there must be enough of them to divide among a few threads.
+constexpr Index kLeastTiles = 12;
+
+Index part_pixels(const Geometry& g) {
+  return std::min({kMiddleFloats / g.channels, output_pixels(g) / 16, Index{1024}});
+}
+
+// The bias is one more column of the weight, and meets a row of ones.
+const float* with_bias(const Geometry& g, const ForwardTensors& t, Buffer& buffer) {
+  const float* const weight = static_cast<const float*>(t.weights.pointwise);
+  if (!t.bias) return weight;
+  float* const joined = buffer.reserve(g.pointwise * (g.channels + 1));
+  for (Index row = 0; row < g.pointwise; ++row) {
+    *std::copy_n(weight + row * g.channels, g.channels, joined + row * (g.channels + 1)) =
+        static_cast<const float*>(t.bias)[row];
+  }
+  return joined;
+}
+
+}  // namespace
+
+// One thread's means to compute some output channels of one part of one sample.
+class PlanarSeparable::Worker {
+ public:
+  struct Item {
+    const PlaneStencil::Part& part;
+    Index sample;
+    Range outputs;
+  };
+
+  Worker(const PlanarSeparable& separable, const ForwardTensors& t) : s_(separable), t_(t) {}
+
+  void expect(const Item& item) {
+    const auto add = [&](const void* tensor, Index first, Index plane, Range some, Index count) {
+      constexpr Index kSize = sizeof(float);
+      if (!tensor) return;
+      lookahead_.add({static_cast<const char*>(tensor) + (first * plane + some.begin) * kSize,
+                      length(some) * kSize, plane * kSize, count});
+    };
+    add(t_.input, item.sample * g_.channels, g_.height.size * g_.width.size, item.part.source,
+        g_.channels);
+    for (const void* tensor :
+         std::initializer_list<const void*>{t_.residual, t_.preactivation, t_.output})
+      add(tensor, first_output(item), plane_, item.part.target, length(item.outputs));
+  }
+
+  void run(const Item& item, const float* weight) {
+    const Range pixels = item.part.target;
+    const Index lanes = kernels_.lanes, count = length(pixels), depth = g_.channels + !!t_.bias;
+    const Index pitch = matrix_pitch({0, 0, {}, {}, pixels});
+    float* const middle = middle_.reserve(depth * pitch);
+    convolve(item, {middle - pixels.begin, pitch});
+    if (t_.bias) std::fill_n(middle + g_.channels * pitch, count, 1.0f);
+
+    const Planes sums = outputs(t_.preactivation ? t_.preactivation : t_.output, item);
+    const auto product = [&](Index first, Index columns) {
+      multiply(kernels_,
+               {weight + item.outputs.begin * depth, depth, 1, sums.origin + pixels.begin + first,
+                plane_, lanes, length(item.outputs), depth, false},
+               {middle + first, 0, pitch, lanes}, {0, 0, {0, 1}, {0, depth}, {0, columns}},
+               lookahead_);
+    };
+    product(0, count - count % lanes);
+    if (count % lanes) product(count - lanes, lanes);  // It overlaps the vector before it.
+    if (t_.residual || s_.fusion_.output != Activation::kIdentity) finish(item, sums);
+  }
+
+ private:
+  Index first_output(const Item& item) const {
+    return item.sample * g_.pointwise + item.outputs.begin;
+  }
+
+  Planes outputs(const void* tensor, const Item& item) const {
+    if (!tensor) return {};
+    return {static_cast<float*>(const_cast<void*>(tensor)) + first_output(item) * plane_, plane_};
+  }
+
+  void convolve(const Item& item, Planes middle) {
+    const Fusion& fusion = s_.fusion_;
+    const float* const biases = static_cast<const float*>(t_.weights.middle_bias);
+    const Index channels = g_.channels, first = item.sample * channels;
+    // The prefetches are shared with the product, in proportion to its cycles and these.
+    const double share = taps(g_) / (taps(g_) + length(item.outputs) / 2.0);
+    Prefetch& prefetch = lookahead_.spread_over(channels * s_.stencil_.strips(item.part), share);
+    for (Index begin = 0, end = 1; begin < channels; begin = end++) {
+      // A copy takes whole planes but the last, so the planes that may need one go alone.
+      if (begin > 0 && fusion.input == Activation::kIdentity) end = std::max(end, channels - 1);
+      const Span span = {{first + begin, first + end}, item.part.source};
+      s_.stencil_.convolve(item.part, end - begin,
+                           activated(kernels_, fusion.input, span, source_.read(span), scratch_),
+                           middle.from(begin),
+                           static_cast<const float*>(t_.weights.filters) + begin * taps(g_),
+                           biases ? biases + begin : nullptr, prefetch);
+    }
+    if (fusion.middle == Activation::kIdentity) return;
+    const Operand all = {middle.origin + item.part.target.begin, middle.step, kernels_.lanes, 0};
+    kernels_.activate[static_cast<int>(fusion.middle)](
+        {all, all, {}, channels, ceil_div(length(item.part.target), kernels_.lanes)});
+  }
+
+  void finish(const Item& item, Planes sums) const {
+    const Planes result = outputs(t_.output, item), residual = outputs(t_.residual, item);
+    const auto map = [&](Activation activation, Planes target, Planes more) {
+      for (Index plane = 0; plane < length(item.outputs); ++plane) {
+        map_flat(kernels_, kernels_.activate[static_cast<int>(activation)],
+                 {{0, 1}, item.part.target}, target.from(plane), sums.from(plane),
+                 more.from(plane));
+      }
+    };
+    if (t_.preactivation && t_.residual) map(Activation::kIdentity, sums, residual);
+    map(s_.fusion_.output, result, t_.preactivation ? Planes{} : residual);
+  }
+
+  const PlanarSeparable& s_;
+  const ForwardTensors& t_;
+  const Kernels& kernels_ = s_.kernels_;
+  const Geometry& g_ = s_.geometry_;
+  const Index plane_ = g_.height.out * g_.width.out;
+  PlaneWindow source_ = input_window(kernels_, g_, t_.input),
+              scratch_ = input_window(kernels_, g_, t_.input);
+  Buffer middle_;
+  Lookahead lookahead_;
+};
+
+bool PlanarSeparable::suits(const Kernels& kernels, const Geometry& g) {
+  Geometry depthwise = g;
+  depthwise.pointwise = 0;
+  if (g.dtype != Dtype::kFloat32 || g.channels_last || g.width.out < kernels.lanes) return false;
+  // Deeper products are 10 to 20% slower than on packed weights.
+  if (g.channels > kDepth || !Planar::suits(kernels, depthwise)) return false;
+  const Index band = is_one_row(g) ? 0 : PlaneStencil::kLeastRows * g.height.dilation * g.width.out;
+  return 2 * band * g.channels <= 3 * kMiddleFloats &&
+         output_pixels(g) >= kLeastTiles * std::max<Index>(band, 128);
+}
+
+PlanarSeparable::PlanarSeparable(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
+    : kernels_(kernels),
+      geometry_(g),
+      fusion_(fusion),
+      stencil_(kernels, g, false, part_pixels(g)) {}
+
+void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
+  const Geometry& g = geometry_;
+  const bool far = outgrows_cache(input_bytes(g) + output_bytes(g));
+  Buffer buffer;
+  const float* const weight = with_bias(g, t, buffer);
+  // Groups are of output channels, and each repeats the depthwise step.
+  const Index parts = stencil_.parts().size(), tiles = g.batch * parts;
+  Split groups{g.pointwise};
+  if (2 * tiles <= threads) spread(groups, tiles, threads, 24);
+  const auto item_of = [&](Index item) -> Worker::Item {
+    const Index tile = item / groups.parts;
+    return {stencil_.parts()[tile % parts], tile / parts, groups[item % groups.parts]};
+  };
+  parallel_for(tiles * groups.parts, threads, [&](Range items) {
+    Worker worker(*this, t);
+    for (Index item = items.begin; item < items.end; ++item) {
+      if (far && item + 1 < items.end) worker.expect(item_of(item + 1));
+      worker.run(item_of(item), weight);
+    }
+  });
+}
+
+}  // namespace fastdw::cpu

@@ -1,0 +1,32 @@
+// The separable forward on the planes of an fp32 NCHW tensor, with nothing transposed.
+//
+// Lanes run along pixels in both steps. A few rows of every channel pass through the planar
+// depthwise kernel and stay in cache as the right matrix of a product, whose left matrix is the
+// pointwise weight and whose result is the output, each where it lies. That saves about six cycles
+// for each vector of the input and of the output, which shows while the layer is narrow.
+#pragma once
+
+#include "cpu/fusion.h"
+#include "cpu/plane_stencil.h"
+
+namespace fastdw::cpu {
+
+class PlanarSeparable {
+ public:
+  // Whether this class takes a geometry, and is likely to be faster on it than `Separable`.
+  static bool suits(const Kernels& kernels, const Geometry& geometry);
+
+  PlanarSeparable(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
+
+  void forward(const ForwardTensors& tensors, Index threads) const;
+
+ private:
+  class Worker;
+
+  const Kernels& kernels_;
+  const Geometry geometry_;
+  const Fusion fusion_;
+  const PlaneStencil stencil_;
+};
+
+}  // namespace fastdw::cpu
