@@ -11,6 +11,7 @@ from torch import Tensor
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = 10
+LEAST_SIDE = 4  # Network in Network halves the image twice.
 MEAN, DEVIATION = 72.94, 90.02  # Of the training pixels.
 
 
@@ -20,7 +21,9 @@ class DataError(ValueError):
 
 def load(folder: Path, part: str) -> tuple[Tensor, Tensor]:
     """The uint8 images (N, H, W) and the labels of "train" or "t10k"."""
-    images = _read(_find(folder, f"{part}-images", 3), 3)
+    images = _read(path := _find(folder, f"{part}-images", 3), 3)
+    if (side := min(images.shape[1:])) < LEAST_SIDE:
+        raise DataError(f"{path} has images with a side of {side}, but {LEAST_SIDE} is the least")
     path = _find(folder, f"{part}-labels", 1)
     labels = _read(path, 1).long()
     if len(labels) != len(images):
@@ -33,8 +36,9 @@ def load(folder: Path, part: str) -> tuple[Tensor, Tensor]:
 def _find(folder: Path, stem: str, dims: int) -> Path:
     """Also where torchvision puts them, and under the names that unpacking them may give."""
     for place in (folder, folder / "raw", folder / "FashionMNIST" / "raw"):
-        if found := sorted(path for path in place.glob(f"{stem}[-.]idx{dims}*") if path.is_file()):
-            return found[0]
+        if found := [path for path in place.glob(f"{stem}[-.]idx{dims}*") if path.is_file()]:
+            # The archive first: a download or an unpacking that was stopped leaves files beside it.
+            return min(found, key=lambda path: (path.suffix != ".gz", path))
     raise DataError(
         f"there is no {stem}-idx{dims}-ubyte.gz in {folder}; install Debian's "
         "dataset-fashion-mnist, or name the folder of the four files with --data"

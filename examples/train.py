@@ -235,7 +235,7 @@ def run(options: argparse.Namespace) -> None:
         raise Refusal(f"--batch is {options.batch}, but there are only {len(train[0])} images")
     options.output.mkdir(parents=True, exist_ok=True)
 
-    torch.manual_seed(options.seed)
+    torch.manual_seed(options.seed % 2**64)
     model = NETWORKS[options.network]()
     if options.method != "plain":
         fastdw.overparameterize(model, options.method)

@@ -77,6 +77,7 @@ def test_an_earlier_run_is_never_overwritten(train, folder):
         (lambda content: b"<html>Not found</html>", "no 3-D IDX file"),
         (lambda content: gzip.decompress(content)[:-1], "its header gives the shape"),
         (lambda content: idx(torch.zeros(3, 12, 12, dtype=int)), "52 labels, but there are 3"),
+        (lambda content: idx(torch.zeros(52, 3, 12, dtype=int)), "a side of 3"),
     ],
 )
 def test_bad_data(train, folder, damage, message):
@@ -84,6 +85,15 @@ def test_bad_data(train, folder, damage, message):
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(SystemExit, match=message):
         train("run")
+
+
+def test_stray_files_the_smallest_images_and_a_long_seed(train, folder):
+    images = gzip.compress(idx(torch.zeros(52, 4, 4, dtype=int)))
+    (folder / "train-images-idx3-ubyte.gz").write_bytes(images)
+    for ending in ("", ".aria2", ".gz.part"):
+        (folder / f"train-images-idx3-ubyte{ending}").touch()
+    train("run", "--network", "nin-separable", "--seed", 2**70, "--time-limit", 1e-9)
+    assert (folder / "run" / "checkpoint.pt").exists()
 
 
 def test_under_torchrun(folder):
