@@ -167,7 +167,7 @@ def _why_torch(layer: nn.Module) -> str:
         if kinds.class_kind(cls) is None:
             return f"{cls.__name__} is not a plain BatchNorm"
         if not is_unhooked(layer):
-            return "it has hooks"
+            return "it has hooks or a replaced forward"
         return "no accelerated chain holds it, or its input is of a kind that torch keeps"
     if isinstance(layer, (DOConv1d, DOConv2d)):
         return "fastdw composes the weight, and torch convolves"

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -61,8 +62,8 @@ class _CopyingAnyTensor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
             tensor = args[0]
-            if isinstance(tensor, nn.UninitializedBuffer):
-                return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+            if is_lazy(tensor):
+                return type(args[0])(tensor.requires_grad, tensor.device, tensor.dtype)
             if not tensor.is_leaf:
                 return tensor.detach().clone()
         return func(*args, **(kwargs or {}))
