@@ -90,7 +90,7 @@ def _unfused(layer: ConvBNAct2d, takes_residual: bool) -> nn.Module:
         graph = fx.Graph()
         value, residual = graph.placeholder("input"), graph.placeholder("residual", None, 0)
         is_absent = graph.call_function(operator.is_, (residual, None))
-        residual = graph.call_function(operator.getitem, ((residual, 0), is_absent))
+        residual = graph.call_function(operator.getitem, ({False: residual, True: 0}, is_absent))
         for name in steps:
             value = graph.call_module(name, (value,))
             if name == "bn":
