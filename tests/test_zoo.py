@@ -32,6 +32,8 @@ FAMILIES = """
     tv:convnext_tiny tv:efficientnet_b0 tv:efficientnet_v2_s tv:maxvit_t tv:mnasnet0_5
     tv:mobilenet_v2 tv:mobilenet_v3_small
 """
+# These cannot be smoothed: they divide by a sum of ReLUs, or pad with -inf before pooling.
+KINKED = ("efficientvit_b0", "hgnetv2_b0")
 PRETRAINED = """
     mobilenetv2_100.ra_in1k mobilenetv3_small_100.lamb_in1k efficientnet_b0.ra_in1k
     convnext_atto.d2_in1k
@@ -65,7 +67,10 @@ def test_family(name):
     model, input = create(name)
     plain, fast = twins(model)
     assert_same(plain, fast, input, modes=["infer", "calibrate"])
-    assert_same(*(smoothed(copy.deepcopy(each)) for each in (plain, fast)), input, 3e-4, ["train"])
+    if name in KINKED:
+        assert_same(plain, fast, input, 0.05, ["train"])
+    else:
+        assert_same(*(smoothed(copy.deepcopy(m)) for m in (plain, fast)), input, 3e-4, ["train"])
     with torch.no_grad():
         rows = explain(fast.eval(), input[:1]).rows
     assert not [row for row in rows if "depthwise" in row.kind and row.kernel == "torch"]
