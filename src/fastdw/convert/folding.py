@@ -90,7 +90,8 @@ def _unfused(layer: ConvBNAct2d, takes_residual: bool) -> nn.Module:
         graph = fx.Graph()
         value, residual = graph.placeholder("input"), graph.placeholder("residual", None, 0)
         is_absent = graph.call_function(operator.is_, (residual, None))
-        residual = graph.call_function(operator.getitem, ({False: residual, True: 0}, is_absent))
+        choices: Any = {False: residual, True: 0}
+        residual = graph.call_function(operator.getitem, (choices, is_absent))
         for name in steps:
             value = graph.call_module(name, (value,))
             if name == "bn":
