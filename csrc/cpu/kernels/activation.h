@@ -68,7 +68,7 @@ template <Activation kActivation>
 FASTDW_INLINE Vector activation_gradient(Vector z, Vector grad) {
   if constexpr (kActivation == Activation::kRelu) return z <= 0.0f ? Vector{} : grad;
   if constexpr (kActivation == Activation::kRelu6)
-    return (z <= 0.0f) | (z >= 6.0f) ? Vector{} : grad;
+    return ((z <= 0.0f) | (z >= 6.0f)) ? Vector{} : grad;
   if constexpr (kActivation == Activation::kSilu) {
     const Vector gate = sigmoid(z);
     return grad * gate * multiply_add(z, 1.0f - gate, broadcast(1.0f));
