@@ -8,6 +8,7 @@ import torch
 from support import TESTS, run_python, torch_depthwise, torch_separable
 from torch import func, nn
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -309,3 +310,28 @@ def test_ddp_and_fsdp_in_two_processes():
     program = TESTS / "programs" / "distributed.py"
     printed = run_python(*launcher, *meeting, program, GLOO_SOCKET_IFNAME="lo")
     assert printed.count("agrees") == 2
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(fastdw.nn.DepthwiseConv2d, 4, 4, 3),
+        partial(fastdw.nn.SeparableConv2d, 4, 6, 3),
+        partial(fastdw.nn.ConvBNAct2d, 4, 4, 3, track_running_stats=False),
+        partial(fastdw.nn.ACBlock, 4, 4, 3, groups=4),
+        partial(fastdw.nn.DOConv2d, 4, 6, 3),
+    ],
+    ids=lambda make: make.func.__name__,
+)
+def test_a_tracer_sees_a_call_that_has_already_run_eagerly(make, pre_dispatch):
+    layer = make()
+    traced, later = (torch.randn(2, 4, 6, 6, requires_grad=True) for _ in range(2))
+
+    def step(input):
+        output = layer(input)
+        return output if pre_dispatch else torch.autograd.grad(output.sin().sum(), input)[0]
+
+    step(traced), step(traced)
+    graph = make_fx(step, pre_dispatch=pre_dispatch)(traced)
+    close(graph(later), step(later))

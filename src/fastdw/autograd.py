@@ -29,6 +29,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and not _subclass_like(tensor)
+        and not torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         and not torch._is_functional_tensor(tensor)
         and not tensor.is_neg()
         and not tensor._is_zerotensor()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 Value = TypeVar("Value")
 VARIANTS = 32  # Of one key and input shape: weights, layouts, dtypes, training and inference.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -15,10 +16,12 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It is torch's own guard for compiled graphs: type, dtype, device, shape, strides,
     `requires_grad`, and the dispatch keys of the tensor and of this thread. The last tell apart
-    autocast, inference mode, tracers, dispatch modes and `torch.func`.
+    autocast, inference mode, tracers and `torch.func`. They miss some dispatch modes, so nothing
+    passes under one.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return lambda *others: not _dispatch_modes() and check(*others)
 
 
 class Memo(Generic[Value]):

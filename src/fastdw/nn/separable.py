@@ -7,6 +7,7 @@ from fastdw.arguments import Size
 from fastdw.errors import ArgumentError
 from fastdw.functional import separable_conv
 from fastdw.nn.depthwise import DepthwiseConv2d
+from fastdw.norm.functional import is_bare
 
 
 class SeparableConv2d(nn.Module):
@@ -58,7 +59,7 @@ class SeparableConv2d(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         depthwise, pointwise = self.depthwise, self.pointwise
-        if not (_is_bare(depthwise, DepthwiseConv2d) and _is_bare(pointwise, nn.Conv2d)):
+        if not (is_bare(depthwise, DepthwiseConv2d) and is_bare(pointwise, nn.Conv2d)):
             return pointwise(depthwise(input))
         input, padding = depthwise.padded(input)
         return separable_conv(
@@ -70,13 +71,3 @@ class SeparableConv2d(nn.Module):
             padding,
             depthwise.dilation,
         )
-
-
-def _is_bare(child: nn.Module, kind: type[nn.Module]) -> bool:
-    """Pruning, adapters and sharding work through hooks or wrappers, which need a real call."""
-    return type(child) is kind and not (
-        child._forward_pre_hooks
-        or child._forward_hooks
-        or child._backward_pre_hooks
-        or child._backward_hooks
-    )
