@@ -21,7 +21,13 @@ ROOT = Path(__file__).resolve().parent.parent
 SECONDS = 570
 PYTHON = shlex.quote(sys.executable)
 FASTDW, PYTEST = f"{PYTHON} -m fastdw", f"{PYTHON} -m pytest -q"
-MODELS = ("legacy_xception", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
+MODELS = (
+    "legacy_xception",
+    "mobilenetv2_100",
+    "efficientnet_b0",
+    "convnext_tiny",
+    "convmixer_1536_20",
+)
 EMULATED = "env FASTDW_CUDA_EMULATE=1"
 # Without torch's caching allocator, each tensor has bounds of its own.
 SANITIZED = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1"
@@ -45,7 +51,7 @@ def sanitizer(tool: str) -> Stage:
 
 def model(name: str) -> Stage:
     command = f"{FASTDW} bench --output {{out}}.json --model"
-    return Stage(f"{command} {name} --layout channels_last", f"{command} {name} --help")
+    return Stage(f"{command} {name} --resume", f"{command} {name} --quick --batch 2 --size 64")
 
 
 SWEEP = f"{PYTHON} benchmarks/sweep_tiles.py --output {{out}}.jsonl"
@@ -62,7 +68,7 @@ STAGES = {
     ),
     "fp16": bench("--dtype fp16 --quick", "--dtype fp16"),
     "fp32": bench("--dtype fp32 --quick", "--dtype fp32"),
-    "triton": bench("--backend triton", "--backend torch"),
+    "triton": bench("--beside triton", "--beside torch"),
     "blocks": bench("--block --quick", "--block --skip-compiled"),
     **{name: model(name) for name in MODELS},
     "memcheck": sanitizer("memcheck"),

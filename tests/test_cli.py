@@ -294,3 +294,12 @@ def test_bench_refuses_bad_model_options(command, arguments, message):
     status, _, err = command(f"bench --device cpu {arguments}")
     assert status == 2 and message in err
     assert Path("mine.json").read_text() == "[1]"
+
+
+def test_bench_times_a_second_backend_beside_the_first(command):
+    status, out, _ = command(f"{TINY} --layout contiguous --pass train --beside torch")
+    (row,) = saved()["rows"]
+    assert status == 0
+    assert "beside: fastdw on the torch backend" in out
+    convolves = {name: "convolution" in str(t["kernels"]) for name, t in row["timings"].items()}
+    assert convolves == {"fastdw": False, "torch": True, "beside": True}

@@ -81,6 +81,7 @@ def _bench(options: Namespace) -> bool:
             time_limit=bench_options.time_limit(options),
             resume=options.resume,
             compiles_blocks=not options.skip_compiled,
+            beside=options.beside,
         )
 
 

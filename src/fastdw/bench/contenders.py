@@ -12,7 +12,7 @@ from fastdw.nn import DepthwiseConv1d, DepthwiseConv2d, SeparableConv2d
 from fastdw.problem import Problem
 
 OURS, TORCH, CUDNN = "fastdw", "torch", "cudnn"
-ONNX_RUNTIME = "ort"
+ONNX_RUNTIME, BESIDE = "ort", "beside"  # The second is fastdw on another backend.
 COMPILED, PLAIN = "compiled", "plain"  # Only for blocks.
 
 Contender = Callable[[Problem, Sample], Forward]

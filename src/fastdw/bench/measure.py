@@ -11,7 +11,7 @@ import torch
 
 from fastdw import dispatch
 from fastdw.bench import onnx_runtime
-from fastdw.bench.contenders import CUDNN, ONNX_RUNTIME, OURS, Contender, contenders
+from fastdw.bench.contenders import BESIDE, CUDNN, ONNX_RUNTIME, OURS, Contender, contenders
 from fastdw.bench.floor import Ceilings, Work, work
 from fastdw.bench.results import Row, Timing
 from fastdw.bench.samples import Sample, forward_backward, random_sample
@@ -23,7 +23,12 @@ MOST_BUFFER_SETS = 128
 
 
 def measure(
-    case: Case, device: torch.device, ceilings: Ceilings, interface: str, seconds: float
+    case: Case,
+    device: torch.device,
+    ceilings: Ceilings,
+    interface: str,
+    seconds: float,
+    beside: str | None = None,
 ) -> Row:
     problem, bias, train = case.problem(device), case.layer.bias, case.mode == "train"
     passes = work(problem, bias, train)
@@ -40,6 +45,9 @@ def measure(
             if name != CUDNN or isinstance(error, torch.OutOfMemoryError):
                 raise
             note = f"cuDNN cannot run this case: {error}".splitlines()[0]
+    if beside:
+        steps = [step(contenders(interface, device)[OURS], problem, one, train) for one in samples]
+        timers[BESIDE] = Timer(steps, device, partial(_forced, beside, train))
     timings, contention = compare(timers, device, seconds)
     if onnx_runtime.takes(problem, train):
         timings[ONNX_RUNTIME] = _alone(onnx_runtime.step(problem, samples[0]), device, seconds / 3)
@@ -115,3 +123,9 @@ def _settings(train: bool, search: bool) -> Iterator[None]:
             yield
     finally:
         cudnn.benchmark = previous
+
+
+@contextmanager
+def _forced(backend: str, train: bool) -> Iterator[None]:
+    with dispatch.backend(backend), _settings(train, search=False):
+        yield

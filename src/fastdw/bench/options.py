@@ -75,6 +75,7 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("how to time it").add_argument
     add("--device", choices=("cpu", "cuda"), help="(default: the GPU if there is one)")
     add("--backend", choices=dispatch.BACKENDS, help="forces a backend (default: the planner's)")
+    add("--beside", choices=dispatch.BACKENDS, help="also times layers on this backend")
     add(
         "--interface",
         choices=INTERFACES,
@@ -135,8 +136,10 @@ def device(options: Namespace) -> torch.device:
     name = options.device or implied or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cuda" and not torch.cuda.is_available():
         raise ArgumentError("timing on cuda needs a GPU, and torch finds none")
-    if backend:
-        dispatch.BACKENDS[backend].status()
+    if options.beside and (options.model or options.block is not None):
+        raise ArgumentError("--beside times single layers, so it takes no --model or --block")
+    for each in filter(None, (backend, options.beside)):
+        dispatch.BACKENDS[each].status()
     return torch.empty(0, device=name).device
 
 

@@ -34,6 +34,7 @@ def run(
     time_limit: float,
     resume: bool,
     compiles_blocks: bool = True,
+    beside: str | None = None,
 ) -> bool:
     """Returns whether no case failed. Whatever stops the run, its rows are saved and reported."""
     deadline = monotonic() + time_limit
@@ -41,6 +42,7 @@ def run(
         "device": device.type,
         "interface": interface,
         "backend": dispatch.forced_backend(),
+        "beside": beside,
         "row_seconds": row_seconds,
         "tf32": device.type == "cuda" and convolution_uses_tf32(),
     }
@@ -83,8 +85,10 @@ def _measure_all(
             compile_ahead(one.problem(device) for one in ahead if not blocks.holds(one.layer))
         try:
             arguments = case, device, ceilings, interface, seconds
-            is_block = blocks.holds(case.layer)
-            row = blocks.measure(*arguments, compiles_blocks) if is_block else measure(*arguments)
+            if blocks.holds(case.layer):
+                row = blocks.measure(*arguments, compiles_blocks)
+            else:
+                row = measure(*arguments, results.settings.get("beside"))
             results.rows[case.name] = row
         except Exception as error:
             results.failures[case.name] = f"{type(error).__name__}: {error}"

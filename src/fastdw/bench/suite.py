@@ -134,7 +134,9 @@ def expand(
     cases = []
     for layer in filter(None, chain.from_iterable(zip_longest(*shuffled))):
         fixed = [name for name in DTYPES if str(DTYPES[name]) == f"torch.{layer.dtype}"]
-        for dtype, layout, mode in product(dtypes or fixed or [usual_dtype(device)], layouts, passes):
+        for dtype, layout, mode in product(
+            dtypes or fixed or [usual_dtype(device)], layouts, passes
+        ):
             if dtype in (fixed or DTYPES) and layer.layout in (None, layout):
                 cases.append(Case(layer, dtype, layout, mode))
     return list({case.name: case for case in cases}.values())

@@ -1,7 +1,7 @@
 """The results as text."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from statistics import geometric_mean
 
@@ -9,20 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from fastdw.bench import blocks
-from fastdw.bench.contenders import COMPILED, CUDNN, ONNX_RUNTIME, OURS, PLAIN, TORCH
+from fastdw.bench.contenders import BESIDE, COMPILED, CUDNN, ONNX_RUNTIME, OURS, PLAIN, TORCH
 from fastdw.bench.results import Results, Row, mean, select
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import PASSES
 
 SHORT_LAYOUTS = dict(zip(LAYOUTS, ("NCHW", "NHWC"), strict=True))
-WIDTHS = {
-    OURS: 7,
-    TORCH: 7,
-    CUDNN: 7,
-    ONNX_RUNTIME: 7,
-    "ratio": 6,
-    "GB/s": 5,
-}  # The groups' tables line up.
+# The groups' tables line up.
+WIDTHS = {**dict.fromkeys((OURS, TORCH, CUDNN, ONNX_RUNTIME, BESIDE), 7), "ratio": 6, "GB/s": 5}
 
 
 def report(results: Results) -> Iterator[Table | Text]:
@@ -37,7 +31,9 @@ def report(results: Results) -> Iterator[Table | Text]:
         yield Text(
             "The baseline is the faster of torch and cudnn. eager: the ratio with host time."
         )
-    if _on_onnx_runtime(results.rows.values()):
+    if beside := results.settings.get("beside"):
+        yield Text(f"{BESIDE}: fastdw on the {beside} backend. In the summary, its train ratio.")
+    if ONNX_RUNTIME in _others([*results.rows.values()]):
         yield Text(f"{ONNX_RUNTIME}: ONNX Runtime, which is no part of the baseline.")
     if any(group in blocks.KINDS for group, _ in groups):
         yield Text(
@@ -55,13 +51,13 @@ def report(results: Results) -> Iterator[Table | Text]:
         yield Text(f"\n* In {rows_noted} of {len(results.rows)} rows, {note}", "yellow")
 
 
-def _on_onnx_runtime(rows: Iterable[Row]) -> bool:
-    return any(ONNX_RUNTIME in row.timings for row in rows)
+def _others(rows: Sequence[Row]) -> list[str]:
+    return [name for name in (ONNX_RUNTIME, BESIDE) if any(name in row.timings for row in rows)]
 
 
 def _layers(title: str, rows: Sequence[Row], on_gpu: bool) -> Table:
     names = [OURS, TORCH, CUDNN] if on_gpu else [OURS, TORCH]
-    names += [ONNX_RUNTIME] * _on_onnx_runtime(rows)
+    names += _others(rows)
     figures = [*names, "ratio", *["eager"] * on_gpu, "GB/s", "floor"]
     table = _table([title, "layout", "pass"], figures)
     table.add_column("plan", overflow="fold")
@@ -125,9 +121,12 @@ def _mean_over(rows: Sequence[Row], name: str) -> Text | str:
 
 def _summary(groups: dict[tuple[str, str], list[Row]], on_gpu: bool) -> Table:
     figures = ["worst", "lost", *["eager"] * on_gpu, "floor"]
-    others = [ONNX_RUNTIME] * any(map(_on_onnx_runtime, groups.values()))
+    others = _others([row for rows in groups.values() for row in rows])
     columns = [name for mode in PASSES for name in (mode, *figures)]
-    table = _table(["geometric means", "layout"], [*columns, *(f"over {name}" for name in others)])
+    table = _table(
+        ["geometric means", "layout"],
+        [*columns, *(name if name == BESIDE else f"over {name}" for name in others)],
+    )
     totals = {}
     for dtype in DTYPES:
         if len(parts := [rows for key, rows in groups.items() if key[1] == dtype]) > 1:
@@ -138,7 +137,12 @@ def _summary(groups: dict[tuple[str, str], list[Row]], on_gpu: bool) -> Table:
             cells: list[Text | str] = []
             for some in by_pass:
                 cells += _overview(some, on_gpu) if some else ["-"] * (1 + len(figures))
-            cells += [_mean_over(select(rows, layout, "forward"), name) for name in others]
+            if ONNX_RUNTIME in others:
+                cells.append(_mean_over(select(rows, layout, "forward"), ONNX_RUNTIME))
+            if BESIDE in others:
+                trained = [row for row in select(rows, layout, "train") if BESIDE in row.timings]
+                ratios = [row.speedup / row.speedup_over(BESIDE) for row in trained]
+                cells.append(_ratio(geometric_mean(ratios)) if ratios else "-")
             table.add_row(f"{group}, {dtype}", SHORT_LAYOUTS[layout], *cells)
     return table
 
