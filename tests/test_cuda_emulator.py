@@ -124,3 +124,10 @@ def test_every_kernel_passes_under_the_sanitizers(sanitized, layout):
     assert all(
         name in printed for name in ("cuda:tiled", "cuda:large", "cuda:general", "cuda:fused")
     )
+
+
+def test_a_copy_of_part_of_a_piece_counts_as_reading_all_of_it():
+    """As compute-sanitizer counts it. Here the last thread's float is half outside the tensor."""
+    run = Emulator().load(faults.launch_of("kPartialCopy"))
+    with pytest.raises(EmulatorFault, match="a read out of bounds in thread 63"):
+        run((torch.zeros(127, dtype=torch.float16),), (torch.empty(64),))

@@ -30,6 +30,7 @@ def test_any_tile(where, monkeypatch, seed):
         size, taps = [draw.randint(1, 600)], [draw.choice([2, 31, 64, 127])]
     else:
         size = [draw.choice([draw.randint(1, 20), draw.randint(1, 75)]) for _ in range(2)]
+        size = draw.choice([size, size[:1] * 2])
         taps = [draw.choice([1, 3, 6, 7, 9, 13, 21]) for _ in range(2)]
     dilation = [draw.choice([1, 1, 1, 2, 3]) if n < 10 else 1 for n in taps]
     padding = []

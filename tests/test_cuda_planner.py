@@ -83,6 +83,20 @@ def test_fifty_sizes_need_a_handful_of_kernels(shapes, channels_last):
 
 
 @layouts
+@pytest.mark.parametrize(("taps", "most"), [(7, 5), (13, 20)])
+def test_images_of_changing_size_share_their_kernels(taps, most, channels_last):
+    problems = [
+        make_problem(
+            (2, 192, 90 + i, 190 - i * 7 % 50), taps, 1, taps // 2,
+            dtype=torch.bfloat16, channels_last=channels_last,
+        )
+        for i in range(40)
+    ]  # fmt: skip
+    for needs in (None, BOTH):
+        assert len({planner.choose(problem, needs, H100).kernel for problem in problems}) <= most
+
+
+@layouts
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (13, 1), (13, 2)])
 def test_workspace_grows_no_faster_than_the_data(kernel, stride, channels_last):
     def parts(shape):

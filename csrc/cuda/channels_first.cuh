@@ -20,7 +20,8 @@ struct ChannelsFirst {
 
   // Starts copying what the tensor has of the box at `corner`.
   static FASTDW_INLINE void fetch(const View& view, Shared stage, const T* tensor, Point corner) {
-    for_each_run(view, stage, tensor, corner, [](auto... run) { copy_run(run...); });
+    const char* limit = reinterpret_cast<const char*>(tensor) + view.bytes;
+    for_each_run(view, stage, tensor, corner, [&](auto... run) { copy_run(limit, run...); });
   }
 
   // One thread's window, `offset` elements into the box.

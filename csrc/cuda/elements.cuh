@@ -91,14 +91,18 @@ FASTDW_INLINE void fill_zeros(Shared to, int bytes, Team team) {
 
 // Copies a run in aligned 16-byte pieces, however it is aligned. `to` equals `from` modulo 16.
 // Reads from the boundary before the run, and overwrites up to 15 bytes on either side of it.
-FASTDW_INLINE void copy_run(Shared to, const char* from, int bytes, Team team) {
+// The hardware reads whole pieces, so one that passes the tensor's `limit` moves in small steps.
+FASTDW_INLINE void copy_run(const void* limit, Shared to, const char* from, int bytes, Team team) {
   const Shared end = to + bytes;
   const int first = team.member * kLine - int(to % kLine), step = team.size * kLine;
   from = opaque(from + first);
 #pragma unroll 1
   for (to += first; to + kLine <= end; to += step, from += u32(step))
     copy_async<kLine>(to, from, kLine);
-  if (to < end) copy_async<kLine>(to, from, end - to);
+  if (to >= end) return;
+  if (from + kLine <= limit) return copy_async<kLine>(to, from, end - to);
+#pragma unroll 1
+  for (; to < end; to += 2, from += 2) store_bits(to, load_bits<2>(static_cast<const void*>(from)));
 }
 
 // The reverse of copy_run, which writes nothing outside the run.

@@ -93,7 +93,8 @@ FASTDW_INLINE void large_pass(const SlabParams& p, In<C> source, In<C> input, In
   fill_zeros(own, C::kZeroBytes, Team{lane, 32});
   if constexpr (C::kNeedsWeight) fill_zeros(totals, kTaps * 4, Team{lane, 32});
   if (C::kNeedsResult && active) {
-    copy_run(filter, reinterpret_cast<const char*>(weight + i64(channel) * kTaps), kTaps * kSize<T>,
+    copy_run(weight + i64(p.source.shape.channel) * kTaps, filter,
+             reinterpret_cast<const char*>(weight + i64(channel) * kTaps), kTaps * kSize<T>,
              Team{lane, 32});
   }
   const float start = bias && active ? load(bias + channel) : 0.0f;

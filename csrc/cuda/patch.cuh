@@ -117,8 +117,8 @@ class Patch {
     const int lanes = least(tiling.lanes, tiling.extent.channel - tile.channel);
     if constexpr (C::kComposed == 0) {
       const char* from = reinterpret_cast<const char*>(weight) + i64(tile.channel) * kLaneBytes;
-      copy_run(filters(shared, tile), from, lanes * kLaneBytes,
-               Team{thread_index(), block_threads()});
+      copy_run(weight + i64(tiling.extent.channel) * kWeights, filters(shared, tile), from,
+               lanes * kLaneBytes, Team{thread_index(), block_threads()});
     } else {
       using Factor = const typename C::P*;
 #pragma unroll 1

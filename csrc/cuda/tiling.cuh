@@ -131,6 +131,7 @@ struct Tiling {
 // One tensor, and how a tile's part of it lies in shared memory.
 // Requires: the tensor starts on a 16-byte boundary, and the box spans less than 2 GiB of it.
 struct View {
+  i64 bytes;            // From the tensor's first element to the end of its last.
   Point shape, stride;  // The tensor's; strides are in bytes.
   Point box, pitch;     // The tile's part, padding included; pitches are in bytes.
   int offset;           // Of the box, from the start of a stage.

@@ -8,6 +8,7 @@
 namespace fastdw {
 
 struct TransposeParams {
+  i64 elements;
   int rows, columns;  // Of a source matrix.
   int tile_rows, tile_columns;
   Divisor tiles_across, tiles_down;
@@ -33,7 +34,7 @@ FASTDW_INLINE void transpose(const TransposeParams& p, In<C> source, Out<C> resu
 #pragma unroll 1
   for (int row = thread / 4; row < rows; row += 64) {
     const auto start = reinterpret_cast<const char*>(source + first_read + i64(row) * p.columns);
-    copy_run(from + row * p.source_pitch, start, columns * kSize<T>, team);
+    copy_run(source + p.elements, from + row * p.source_pitch, start, columns * kSize<T>, team);
   }
   wait_for_copies();
   barrier();

@@ -219,7 +219,7 @@ void start_copy(Shared to, const void* from, int bytes, int valid) {
   void* target = locate(to, bytes, true);
   check_aligned(std::uintptr_t(from), bytes);
   if (valid < 0 || valid > bytes) fail("an async copy with a wrong source size");
-  if (valid) check_in_tensor(from, valid, false);
+  if (valid) check_in_tensor(from, bytes, false);  // A GPU reads the whole piece.
   std::memset(target, kPoison, bytes);
   self().copies.push_back({target, from, bytes, valid, self().batches});
 }

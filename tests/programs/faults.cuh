@@ -9,6 +9,7 @@ enum Fault {
   kMissingReuseBarrier,
   kMissingWait,
   kReadPastTensor,
+  kPartialCopy,
   kWritePastTensor,
   kWriteToInput,
   kPastSharedMemory,
@@ -24,7 +25,8 @@ FASTDW_INLINE void rotate(const FinishParams&, const float* input, float* output
   const auto planted = [](Fault fault) { return C::kFault == fault; };
   const Shared slots = shared_memory() + planted(kPastSharedMemory) * 4;
 
-  copy_async<4>(slots + thread * 4, input + thread + planted(kReadPastTensor), 4);
+  copy_async<4>(slots + thread * 4, input + thread + planted(kReadPastTensor),
+                planted(kPartialCopy) ? 2 : 4);
   if (!planted(kMissingWait)) wait_for_copies();
   if (!planted(kMissingBarrier) && !(planted(kDivergentBarrier) && thread >= 32)) barrier();
   float value = element<f32>(load_bits<4>(slots + neighbour * 4), 0);

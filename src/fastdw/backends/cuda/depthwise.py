@@ -13,6 +13,7 @@ from fastdw.backends.cuda.patches import is_addressable
 from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, lazy, unspilled
 from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Extras, Needs
+from fastdw.backends.cuda.tiles import LINE
 from fastdw.backends.measuring import request
 from fastdw.backends.plan import Gradients, Plan, laid_out
 from fastdw.problem import PLAIN, Problem
@@ -27,7 +28,10 @@ def plan(problem: Problem, runtime: Runtime, rank: int = 0) -> Plan:
 
 
 class Depthwise(Plan):
-    """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist."""
+    """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist.
+
+    With `stored`, the input is a slice of a tensor that has so many channels.
+    """
 
     def __init__(self, problem: Problem, runtime: Runtime, rank: int = 0, stored: int = 0) -> None:
         super().__init__(problem)
@@ -75,15 +79,12 @@ class Depthwise(Plan):
 
     def reading(self, input: Tensor) -> Plan | None:
         problem, size = self.problem, self.problem.dtype.itemsize
-        step = (
-            input.stride(-1)
-            if problem.channels_last
-            else input.stride(0) // math.prod(input.shape[2:])
-        )
+        if problem.channels_last:
+            step = input.stride(-1)
+            piece = math.gcd(step * size, problem.channels * size, LINE)
+        else:
+            step, piece = input.stride(0) // math.prod(input.shape[2:]), LINE
         whole = problem._replace(channels=step)
-        piece = (
-            math.gcd(math.gcd(step, problem.channels) * size, 16) if problem.channels_last else 16
-        )
         if (
             self.name != "cuda:tiled"
             or step <= problem.channels

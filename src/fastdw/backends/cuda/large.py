@@ -70,13 +70,16 @@ def _channels(problem: Problem) -> tuple[int, ...]:
     return (4, 8, 16) if problem.dtype.itemsize == 2 else (4, 8)
 
 
-def _extent(axis: Axis, backward: bool, limit: int, unit: int, piece: int) -> Extent:
-    """Slabs of at most `limit`. Their sizes come in `unit`s, and their halos start on a `piece`."""
+def _extent(axis: Axis, backward: bool, limit: int, unit: int, piece: int, even: bool) -> Extent:
+    """Slabs of at most `limit`. Their sizes come in `unit`s, and their halos start on a `piece`.
+
+    With `even`, a few of them share the axis evenly.
+    """
     size, source = owned_size(axis, backward), axis.out if backward else axis.size
     padding = axis.span - 1 - axis.padding if backward else axis.padding
     if size <= limit and source <= MAX_WHOLE:
         return Extent(round_up(size, unit), 0, round_up(source, unit), padding, 1)
-    owned = round_up(balanced(size, limit), unit) if size < 4 * limit else limit
+    owned = round_up(balanced(size, limit), unit) if even and size < 4 * limit else limit
     before = round_up(padding, piece)
     length = round_up(before + owned + axis.span - 1 - padding, unit)
     return Extent(owned, before, length, padding, ceil_div(size, owned))
@@ -88,13 +91,18 @@ def _shapes(problem: Problem, backward: bool) -> list[Slabs]:
     source_width = problem.width.out if backward else problem.width.size
     piece = 1 if problem.channels_last else math.gcd(source_width, unit)
     found = set()
-    for width, height in product((16, 32, 48, 64, 128), (1, 2, 3, 4, 7)):
-        columns = _extent(problem.width, backward, width, unit, piece)
-        rows = _extent(problem.height, backward, lanes * height, 1, 1)
+    # Planes that are not square usually change from call to call, so they get coarser shapes.
+    is_square = problem.height.size == problem.width.size
+    coarse = 1 if is_square or problem.height.size == 1 else 8
+    for width, height in product(
+        (16, 32, 48, 64, 128), (1, 2, 3, 4, 7) if is_square else (1, 2, 3)
+    ):
+        columns = _extent(problem.width, backward, width, unit, piece, is_square)
+        rows = _extent(problem.height, backward, lanes * height, coarse, 1, is_square)
         strip_rows = balanced(rows.owned, height)
         strips = ceil_div(rows.owned, strip_rows)
         if rows.slabs > 1:
-            rows = _extent(problem.height, backward, strips * strip_rows, strip_rows, 1)
+            rows = _extent(problem.height, backward, strips * strip_rows, strip_rows, 1, False)
         found.add(Slabs(rows, columns, strip_rows, lanes // strips))
     return sorted(found)
 
@@ -166,10 +174,8 @@ def _move_cycles(
     problem: Problem, shape: Slabs, channels: int, tensor: Point, rows: int, columns: int
 ) -> tuple[float, float]:
     """For a block to move one box: for the sectors that it touches, and for its instructions."""
-    size, count = (
-        problem.dtype.itemsize,
-        _piece(problem, tensor, channels) // problem.dtype.itemsize,
-    )
+    size = problem.dtype.itemsize
+    count = _piece(problem, tensor, channels) // size
     pixels = shape.slabs * min(rows, tensor.row) * min(columns, tensor.column)
     if problem.channels_last:
         traffic: float = pixels * (round_up(channels * size, SECTOR) + PIXEL_BYTES)

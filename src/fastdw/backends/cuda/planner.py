@@ -10,8 +10,18 @@ from fastdw.problem import Problem
 
 
 def _families(problem: Problem) -> tuple[ModuleType, ...]:
-    """The better one first. From 7x7 up, multiply-adds would outlast the memory traffic."""
-    banded = problem.dtype.itemsize == 2 and min(problem.height.taps, problem.width.taps) >= 6
+    """The better one first. From 6x6 up, multiply-adds would outlast the memory traffic.
+
+    Planes that are not square usually change from call to call, and `tiled` compiles in no size.
+    """
+    height, width = problem.height, problem.width
+    if problem.dtype.itemsize == 4:
+        banded = False
+    elif height.size == 1:
+        banded = width.taps >= 24
+    else:
+        least = 6 if problem.channels_last or width.size % 2 else 5
+        banded = height.size == width.size and min(height.taps, width.taps) >= least
     return (large, tiled) if banded else (tiled, large)
 
 

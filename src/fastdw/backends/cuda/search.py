@@ -24,7 +24,7 @@ from fastdw.problem import Problem
 MARGIN = 1.03  # A rival must beat the planner's choice by more than the noise.
 AGREEMENT = 0.05  # Well above the rounding of any dtype.
 ROUNDS = 5
-HEAD_START_CYCLES = 600_000  # The GPU idles this long, so that it never waits for the host.
+HEAD_START_CYCLES = 2_000_000  # The GPU idles this long, so that it never waits for the host.
 
 # By name; the first is the planner's own choice. Another may refuse with a BackendError.
 Candidates = Mapping[str, Callable[[], Plan]]

@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
 
 
 class View(NamedTuple):
+    bytes: Wide
     shape: Point
     stride: Point
     box: Point
@@ -112,6 +113,7 @@ class SeparableBackwardParams(NamedTuple):
 
 
 class TransposeParams(NamedTuple):
+    elements: Wide
     rows: int
     columns: int
     tile_rows: int

@@ -209,7 +209,10 @@ class Operand:
         return sum((n - 1) * step for n, step in zip(self.box, self._strides, strict=True)) < 2**31
 
     def view(self, offset: int) -> View:
+        strides = self._problem.strides(self._shape._replace(channel=self._stored))
+        last = sum((n - 1) * stride for n, stride in zip(self._shape, strides, strict=True))
         return View(
+            (last + 1) * self._size,
             self._shape,
             self._strides,
             self.box,

@@ -20,7 +20,7 @@ def launch(dtype: torch.dtype, matrices: int, rows: int, columns: int) -> Launch
     result_pitch = pitch_apart(tile_rows, rows, line) * size
     offset = round_up(tile_rows * source_pitch, LINE) + LINE
     tiles = rows, columns, tile_rows, tile_columns, divisor(across), divisor(down)
-    params = TransposeParams(*tiles, source_pitch, result_pitch, offset)
+    params = TransposeParams(matrices * rows * columns, *tiles, source_pitch, result_pitch, offset)
     config = (("T", TYPE_NAMES[dtype]),)
     kernel = Kernel("transpose.cuh", "transpose", TransposeParams, 2, config, 40)
     shared_bytes = offset + tile_columns * result_pitch + 2 * LINE
