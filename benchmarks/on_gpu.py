@@ -58,6 +58,10 @@ SWEEP = f"{PYTHON} benchmarks/sweep_tiles.py --output {{out}}.jsonl"
 STAGES = {
     "build": Stage(f"{PYTHON} -m pip install --no-build-isolation --no-deps .", f"{FASTDW} info"),
     "check": Stage(f"{FASTDW} check", f"{FASTDW} check --backend cpu --dtype fp32"),
+    "quick": Stage(
+        f"{PYTHON} benchmarks/quick_suite.py {{out}}.jsonl",
+        f"{PYTHON} benchmarks/quick_suite.py --help",
+    ),
     "suite": bench(""),
     "tests": Stage(
         f"{PYTEST} -n 8 -m 'gpu and not big'", f"{PYTEST} tests/test_cuda_primitives.py"

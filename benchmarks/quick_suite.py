@@ -1,15 +1,15 @@
-"""The whole suite on a GPU in about two minutes, as a file of JSON lines.
+"""The whole suite on a GPU in about a minute, as a file of JSON lines.
 
 It is rougher than `fastdw bench`: the baseline is default PyTorch with cuDNN's heuristic engine,
 and each time is the least of five single calls with a cold L2, between two CUDA events.
 """
 
+import argparse
 import json
 import multiprocessing
-import sys
-from functools import partial
 
 import torch
+from compiled_code import Recorder
 
 from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.device import H100
@@ -22,8 +22,6 @@ from fastdw.bench.suite import Case, all_layers, expand
 
 
 def compile_for_h100(case: Case) -> None:
-    from compiled_code import Recorder
-
     problem = case.problem(torch.device("cpu"))
     next(iter(candidates(problem, Recorder(H100), forced=False).values()))().prepare()
 
@@ -41,10 +39,12 @@ def main(output: str) -> None:
                 for name in ("torch", "fastdw"):
                     call = step(contenders("function", device)[name], problem, sample, train)
                     with torch.set_grad_enabled(train):
-                        times[name] = round(gpu_seconds(device, partial(call)) * 1e6, 1)
+                        times[name] = round(gpu_seconds(device, call) * 1e6, 1)
                 row[mode] = times
             print(json.dumps(row), file=file, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", help="the file that rows are added to")
+    main(parser.parse_args().output)

@@ -52,7 +52,7 @@ def test_other_architectures(arch, dtype):
 
 def test_16_bit_forwards_fit_the_slots_of_the_memory_limit():
     printed = compiled_code(["128x576x14x14 k3 s2", "128x960x7x7", "128x240x28x28 k5"])
-    slots = re.findall(r"tiled_forward.* ([\d.]+) slots", printed)
+    slots = re.findall(r"_forward.* ([\d.]+) slots", printed)
     assert len(slots) == 6
     assert max(map(float, slots)) < 45
 

@@ -123,7 +123,7 @@ def test_a_winner_with_other_results_is_left_out(clock):
 
 
 def test_the_best_launch_of_each_family_is_a_candidate():
-    problem = make_problem((128, 240, 28, 28), 5, 1, 2, dtype=torch.bfloat16)
+    problem = make_problem((128, 240, 28, 28), 3, 1, 1, dtype=torch.bfloat16)
     for rank, family in enumerate((tiled, large)):
         best = tiles.ranked(family.options(problem, None, H100))
         assert planner.choose(problem, None, H100, rank) == best

@@ -87,7 +87,10 @@ def measure_ceilings(device: torch.device, dtypes: Iterable[str]) -> Ceilings:
 
     def copy_rate(moved: int) -> float:
         source = torch.randn(1024, device=device).repeat(moved // 8 // 1024)
-        return moved / least_seconds(partial(torch.empty_like(source).copy_, source))
+        target = torch.empty_like(source)
+        # In a CUDA graph a plain copy is no kernel, and reached only 2.4 TB/s on an H100.
+        copy = partial(torch.neg, out=target) if device.type == "cuda" else target.copy_
+        return moved / least_seconds(partial(copy, source))
 
     def matrix_rate(dtype: str) -> float:
         problem = make_problem(

@@ -10,8 +10,10 @@ from fastdw.problem import Problem
 
 
 def _families(problem: Problem) -> tuple[ModuleType, ...]:
-    """The better one first. From 6x6 up, multiply-adds would outlast the memory traffic.
+    """The better one first.
 
+    On an H100 the banded kernels won by 1.5 to 2.5x from 5x5 in NCHW, by 1.2 to 1.6x from 7x7 in
+    channels_last, and by 1.2 to 1.9x at 31 taps in 1-D. An odd width costs them wide copies.
     Planes that are not square usually change from call to call, and `tiled` compiles in no size.
     """
     height, width = problem.height, problem.width

@@ -15,7 +15,10 @@ from fastdw.backends.cuda.tiles import LINE, SECTOR, SLOTS_PER_CYCLE, Operand, O
 from fastdw.problem import Problem
 
 BLOCK_SIZES = (128, 256)
-PATCHES = {"1-D": 1, "channels last": 2, "channels first": 3}  # How many are priced in full.
+PATCHES = {"1-D": 1, "channels last": 5, "channels first": 3}  # How many are priced in full.
+# What a channels-last block of up to 128 threads costs beyond the model. On an H100 the larger
+# ones were 4 to 21% faster in most layers.
+SMALL_BLOCK_COST = 1.3
 IN_FLIGHT_BYTES = 48 * 1024  # Of one processor: twice its share of bandwidth x latency on an H100.
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
@@ -155,6 +158,7 @@ def _option(
     cycles += reads_input * owned.transfer_cycles() + writes * owned.transfer_cycles(result=True)
     cycles += (reads_input + (writes and not problem.channels_last)) * owned.access_cycles() / 2
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
+    cost *= SMALL_BLOCK_COST if problem.channels_last and tile.threads <= 128 else 1
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
     config |= {"kBackward": needs is not None}

@@ -20,7 +20,7 @@ LATENCY_CYCLES = 600  # Of device memory: a block has only its next tile in flig
 PIECE_SLOTS, RUN_SLOTS = 8, 45  # For one copy, and for finding a run or a column of copies.
 
 
-SHORTLIST_KERNELS = 3
+SHORTLIST_KERNELS = 2
 
 
 class Tile(NamedTuple):
