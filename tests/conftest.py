@@ -101,3 +101,10 @@ def device(request):
         name = "cuda" if request.param == "gpu" else "cpu"
         with fastdw.backend(name):
             yield name
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda_device(request, fresh_plans):
+    """`device` for the cuda backend alone, with no plan left from another test."""
+    with fastdw.backend("cuda") if request.param == "gpu" else emulating():
+        yield torch.device("cuda:0" if request.param == "gpu" else "cpu")

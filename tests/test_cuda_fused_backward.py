@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
-from support import HAS_GPU, SMALL_GPU, assert_matches_oracle, emulating
+from support import SMALL_GPU, assert_matches_oracle
 
-import fastdw
 from fastdw import oracle
 from fastdw.backends import cuda
 from fastdw.backends.cuda import fused_backward, separable, tiles, transpose
@@ -18,12 +17,11 @@ from fastdw.problem import Options
 SEED = int(os.environ.get("FASTDW_SEED", 0))
 
 
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request, monkeypatch, fresh_plans):
+@pytest.fixture
+def where(cuda_device, monkeypatch):
     monkeypatch.setattr(Depthwise, "backward", None)  # Two steps must not pass for one.
     monkeypatch.setattr(separable, "BACKWARD_LIMIT", {False: 256, True: 256})
-    with fastdw.backend("cuda") if request.param == "gpu" and HAS_GPU else emulating():
-        yield "cuda" if request.param == "gpu" else "cpu"
+    return cuda_device
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + int(os.environ.get("FASTDW_DRAWS", 10))))

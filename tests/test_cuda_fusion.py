@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import HAS_GPU, assert_matches_oracle, emulating, torch_depthwise
+from support import assert_matches_oracle, torch_depthwise
 
 import fastdw
 from fastdw.backends import cuda
@@ -13,16 +13,10 @@ from fastdw.problem import Options
 layouts = pytest.mark.parametrize("channels_last", [False, True])
 
 
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request, fresh_plans):
-    with fastdw.backend("cuda") if request.param == "gpu" and HAS_GPU else emulating():
-        yield torch.device("cuda:0" if request.param == "gpu" else "cpu")
-
-
 @pytest.fixture
-def launches(where, monkeypatch):
+def launches(cuda_device, monkeypatch):
     """The name and the first two tensors of each launch."""
-    runtime, seen = cuda.runtime_for(where), []
+    runtime, seen = cuda.runtime_for(cuda_device), []
     load = runtime.load
 
     def recording(launch):
@@ -38,11 +32,14 @@ def launches(where, monkeypatch):
 
 @layouts
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_depthwise_do_conv_is_one_launch(where, launches, channels_last, autocast):
-    input = torch.randn(2, 9, 11, 12, device=where).movedim(-1, 1)
+def test_a_depthwise_do_conv_is_one_launch(cuda_device, launches, channels_last, autocast):
+    input = torch.randn(2, 9, 11, 12, device=cuda_device).movedim(-1, 1)
     input = input if channels_last else input.contiguous()
-    W, D = torch.randn(24, 1, 12, device=where), torch.randn(12, 9, 12, device=where) / 8
-    with torch.autocast(where.type, torch.float16, autocast):
+    W, D = (
+        torch.randn(24, 1, 12, device=cuda_device),
+        torch.randn(12, 9, 12, device=cuda_device) / 8,
+    )
+    with torch.autocast(cuda_device.type, torch.float16, autocast):
         output = fastdw.do_conv(input, W, D, 3, padding=1, groups=12)
     assert [name for name, *_ in launches] == ["tiled_pass"]
     weight = torch.ops.fastdw.do_compose(W, D, 12).view(24, 1, 3, 3)
@@ -51,11 +48,11 @@ def test_a_depthwise_do_conv_is_one_launch(where, launches, channels_last, autoc
 
 
 @layouts
-def test_a_whole_separable_block_is_one_launch(where, launches, channels_last):
+def test_a_whole_separable_block_is_one_launch(cuda_device, launches, channels_last):
     options = Options("relu", True, "silu", True, "relu6")
     problem = make_problem(
         (2, 20, 9, 11), 3, 1, 1, 1, 1, 26,
-        dtype=torch.float16, channels_last=channels_last, device=where, options=options,
+        dtype=torch.float16, channels_last=channels_last, device=cuda_device, options=options,
     )  # fmt: skip
     sample = random_sample(problem)
     public_function(problem, sample)(sample.input)
@@ -65,10 +62,12 @@ def test_a_whole_separable_block_is_one_launch(where, launches, channels_last):
 
 @layouts
 @pytest.mark.parametrize(("first", "in_place"), [(20, True), (21, False)])
-def test_a_slice_of_channels_is_read_where_it_lies(where, launches, channels_last, first, in_place):
+def test_a_slice_of_channels_is_read_where_it_lies(
+    cuda_device, launches, channels_last, first, in_place
+):
     problem = make_problem(
         (3, 12, 14, 14), (1, 11), 1, (0, 5),
-        dtype=torch.bfloat16, channels_last=channels_last, device=where,
+        dtype=torch.bfloat16, channels_last=channels_last, device=cuda_device,
     )  # fmt: skip
     wide = random_sample(problem._replace(channels=48)).input.detach()
     wide[:, :first] = wide[:, first + 12 :] = torch.nan
@@ -83,8 +82,10 @@ def test_a_slice_of_channels_is_read_where_it_lies(where, launches, channels_las
     ("geometry", "dtype"),
     [(((5, 22, 17, 30), 3, 1, 1), torch.float32), (((3, 6, 70, 61), 5, 2, 2, 1, 2), torch.float16)],
 )
-def test_the_forward_takes_the_statistics_of_its_output(where, channels_last, geometry, dtype):
-    problem = make_problem(*geometry, dtype=dtype, channels_last=channels_last, device=where)
+def test_the_forward_takes_the_statistics_of_its_output(
+    cuda_device, channels_last, geometry, dtype
+):
+    problem = make_problem(*geometry, dtype=dtype, channels_last=channels_last, device=cuda_device)
     sample = random_sample(problem)
     sample.bias.data += 1000
     output, moments = measured(lambda: public_function(problem, sample)(sample.input))
@@ -96,15 +97,18 @@ def test_the_forward_takes_the_statistics_of_its_output(where, channels_last, ge
     torch.testing.assert_close(spread, variance, rtol=1e-4, atol=0)
 
 
-def test_statistics_are_dropped_once_the_output_has_changed(where):
-    problem = make_problem((5, 22, 17, 30), 3, 1, 1, device=where)
+def test_statistics_are_dropped_once_the_output_has_changed(cuda_device):
+    problem = make_problem((5, 22, 17, 30), 3, 1, 1, device=cuda_device)
     sample = random_sample(problem)
     assert measured(lambda: public_function(problem, sample)(sample.input).relu_())[1] is None
 
 
-def test_conv_bn_act_needs_no_statistics_pass(where, launches):
-    input, weight = torch.randn(4, 6, 9, 9, device=where), torch.randn(6, 1, 3, 3, device=where)
-    ours, theirs = (torch.nn.BatchNorm2d(6, device=where) for _ in range(2))
+def test_conv_bn_act_needs_no_statistics_pass(cuda_device, launches):
+    input, weight = (
+        torch.randn(4, 6, 9, 9, device=cuda_device),
+        torch.randn(6, 1, 3, 3, device=cuda_device),
+    )
+    ours, theirs = (torch.nn.BatchNorm2d(6, device=cuda_device) for _ in range(2))
     output = fastdw.conv_bn_act(input, weight, ours, activation="relu")
     assert [name for name, *_ in launches] == ["tiled_pass", "finish_moments", "norm_forward"]
     torch.testing.assert_close(output, theirs(torch_depthwise(input, weight)).relu())

@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
-from support import DTYPES, HAS_GPU, assert_matches_oracle, emulating
+from support import DTYPES, assert_matches_oracle
 
-import fastdw
 from fastdw import dispatch, oracle
 from fastdw.backends.cuda import large, planner, tiles
 from fastdw.bench.samples import forward_backward, make_problem, public_function, random_sample
@@ -16,11 +15,10 @@ from fastdw.problem import Options
 SEED = int(os.environ.get("FASTDW_SEED", 0))
 
 
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request, monkeypatch, fresh_plans):
+@pytest.fixture
+def where(cuda_device, monkeypatch):
     monkeypatch.setattr(planner, "_families", lambda _: (large,))
-    with fastdw.backend("cuda") if request.param == "gpu" and HAS_GPU else emulating():
-        yield "cuda" if request.param == "gpu" else "cpu"
+    return cuda_device
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + int(os.environ.get("FASTDW_DRAWS", 14))))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdw.backends import reference
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import pointwise_step
 from fastdw.problem import Problem
@@ -78,6 +79,12 @@ class Matmul(Plan):
         if self.problem.device.type == "cuda":
             return _set_precision(_FLAGS.cuda.matmul, "tf32" if convolution_uses_tf32() else "ieee")
         return _set_precision(_FLAGS.mkldnn.matmul, _FLAGS.mkldnn.conv.fp32_precision)
+
+
+def gpu_pointwise(problem: Problem, forced: bool) -> Plan:
+    """Only 16-bit pixel rows are a plain matrix product; torch's 1x1 kernels cover the rest."""
+    plain = problem.channels_last and problem.dtype.itemsize == 2
+    return Matmul(problem) if forced or plain else reference.pointwise(problem)
 
 
 def _pixel_rows(image: Tensor) -> Tensor:

@@ -2,14 +2,12 @@
 
 from functools import partial
 
-import torch
-
 from fastdw.backends import reference, triton
 from fastdw.backends.cuda import depthwise, separable
 from fastdw.backends.cuda.runtime import Runtime
 from fastdw.backends.cuda.search import Candidates
 from fastdw.backends.cuda.tiles import SHORTLIST_KERNELS
-from fastdw.backends.matmul import Matmul
+from fastdw.backends.matmul import Matmul, gpu_pointwise
 from fastdw.backends.plan import Plan
 from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
@@ -18,10 +16,8 @@ from fastdw.problem import Problem
 def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
     ranks = range(SHORTLIST_KERNELS**2)
     if problem.pointwise:
-        # Only 16-bit pixel rows are a plain matrix product; cuDNN's 1x1 kernels cover the rest.
-        plain = problem.channels_last and problem.dtype != torch.float32
         steps = [Matmul(problem), *([] if forced else [reference.pointwise(problem)])]
-        second = steps[0 if plain else -1]
+        second = gpu_pointwise(problem, forced)
         found = {"cuda": partial(separable.plan, problem, runtime, second)}
         found |= {f"fused {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
         found |= {

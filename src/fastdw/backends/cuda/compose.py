@@ -1,14 +1,13 @@
 """Plans DO-Conv's composition (csrc/cuda/compose.cuh): one launch for each pass."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fastdw.backends.composer import Composer
 from fastdw.backends.cuda.device import WARP, Device, balanced, ceil_div, round_up
-from fastdw.backends.cuda.runtime import Runner, Runtime
+from fastdw.backends.cuda.runtime import Runner, Runtime, lazy
 from fastdw.backends.cuda.source import TYPE_NAMES, Config, Kernel, Launch
 from fastdw.backends.cuda.structs import Wide
 from fastdw.backends.plan import Gradients
@@ -48,11 +47,11 @@ class CudaComposer(Composer):
         self._backward((grad, W, D), grads)
         return grads
 
-    @cached_property
+    @lazy
     def _forward(self) -> Runner:
         return self._runtime.load(forward(self.composition, self._runtime.device))
 
-    @cached_property
+    @lazy
     def _backward(self) -> Runner:
         return self._runtime.load(backward(self.composition, self._runtime.device))
 

@@ -26,6 +26,14 @@ class Device(NamedTuple):
         """The cap to compile a kernel under. Zero if even the highest is too low."""
         return next((cap for cap in REGISTER_CAPS if cap >= estimate + self.register_margin), 0)
 
+    def widest_cap(self, threads: int, resident: int, shared_bytes: int) -> int:
+        """The highest cap that keeps so many blocks. Spare registers let loads start earlier."""
+        return max(
+            cap
+            for cap in REGISTER_CAPS
+            if self.resident_blocks(threads, cap, shared_bytes) == resident
+        )
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks one processor holds at a time. Zero if none fits."""
         warps = min(4 * (16384 // (WARP * round_up(registers, 8))), self.threads // WARP)

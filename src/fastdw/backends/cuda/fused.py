@@ -28,6 +28,11 @@ DEPTH_BYTES = (32, 64, 96, 128)
 MATRIX = 16  # Pixels, and outputs, of one tile of sums.
 
 
+def step_cycles(down: int, across: int) -> float:
+    """A warp's, for 32 bytes of depth: two matrix instructions a tile, and four cycles a load."""
+    return 3.2 * down * across + 4 * (down + across)
+
+
 class Warps(NamedTuple):
     """How the warps share a tile's pixels (down) and outputs (across)."""
 
@@ -42,9 +47,7 @@ class Warps(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        """For 32 bytes of depth: two matrix instructions a tile, and four cycles a matrix load."""
-        each = 3.2 * self.tiles_down * self.tiles_across + 4 * (self.tiles_down + self.tiles_across)
-        return self.down * self.across * each
+        return self.down * self.across * step_cycles(self.tiles_down, self.tiles_across)
 
 
 class Block(NamedTuple):

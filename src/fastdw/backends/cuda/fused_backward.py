@@ -6,8 +6,8 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from fastdw.backends.cuda import patches, tiles
-from fastdw.backends.cuda.device import REGISTER_CAPS, WARP, Device, ceil_div, round_up
-from fastdw.backends.cuda.fused import MATRIX, MAX_OUTPUTS, arranged
+from fastdw.backends.cuda.device import WARP, Device, ceil_div, round_up
+from fastdw.backends.cuda.fused import MATRIX, MAX_OUTPUTS, arranged, step_cycles
 from fastdw.backends.cuda.patches import TILE_SLOTS, Patch
 from fastdw.backends.cuda.source import Config, Kernel, Launch
 from fastdw.backends.cuda.structs import SeparableBackwardParams
@@ -60,7 +60,7 @@ def _shares(warps: int, outputs: int, depth: int) -> tuple[Shares, int, int]:
 
     def cycles(shares: Shares) -> float:
         down, across = tiles_of(shares)
-        return _step_cycles(down, across) / shares.splits + 100 * max(down * across - 4, 0)
+        return step_cycles(down, across) / shares.splits + 100 * max(down * across - 4, 0)
 
     best = min(
         (
@@ -71,11 +71,6 @@ def _shares(warps: int, outputs: int, depth: int) -> tuple[Shares, int, int]:
         key=cycles,
     )
     return best, *tiles_of(best)
-
-
-def _step_cycles(down: int, across: int) -> float:
-    """Two matrix instructions a tile, and four cycles a matrix load."""
-    return 3.2 * down * across + 4 * (down + across)
 
 
 def _patch_options(
@@ -113,7 +108,7 @@ def _option(
 
     def product_cycles(shape: tuple[int, int]) -> float:
         teams = warps * shape[1] * MATRIX // depth
-        return ceil_div(pixels, MATRIX * shape[0] * teams) * warps * _step_cycles(*shape)
+        return ceil_div(pixels, MATRIX * shape[0] * teams) * warps * step_cycles(*shape)
 
     slices = depth // MATRIX
     pixel_tiles, depth_tiles = min(
@@ -139,11 +134,7 @@ def _option(
     addressable = input.is_addressable and grad.is_addressable and grad_input.is_addressable
     if not resident or tile.tiles >= 2**30 or not addressable:
         return None
-    registers = max(
-        cap
-        for cap in REGISTER_CAPS
-        if device.resident_blocks(tile.threads, cap, shared_bytes) == resident
-    )
+    registers = device.widest_cap(tile.threads, resident, shared_bytes)
 
     slots = patch.slots(problem.channels_last) + forward.slots(problem.channels_last)
     cycles = warps * (slots + 2 * TILE_SLOTS) / SLOTS_PER_CYCLE
@@ -151,7 +142,7 @@ def _option(
     cycles += (input.access_cycles() + middle.access_cycles()) / 2
     cycles += product_cycles((pixel_tiles, depth_tiles)) * outputs / MATRIX
     steps = ceil_div(end_owned - first_owned, MATRIX * shares.splits)
-    cycles += steps * warps * _step_cycles(down, across)
+    cycles += steps * warps * step_cycles(down, across)
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config: Config = {

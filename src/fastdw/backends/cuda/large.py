@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastdw.activations import CODES
 from fastdw.backends.cuda import tiles
-from fastdw.backends.cuda.device import REGISTER_CAPS, WARP, Device, balanced, ceil_div, round_up
+from fastdw.backends.cuda.device import WARP, Device, balanced, ceil_div, round_up
 from fastdw.backends.cuda.patches import is_addressable, owned_size
 from fastdw.backends.cuda.source import TYPE_NAMES, Config, Kernel, Launch
 from fastdw.backends.cuda.structs import Grid, Point, SlabParams, divisor
@@ -233,12 +233,7 @@ def _option(
     reach = max(rows.source * g.row_stride + columns.source * g.column_stride for g in grids)
     if not resident or unrolled > MAX_PRODUCTS or slabs >= 2**30 or reach >= 2**31:
         return None
-    # Registers that would go unused let the compiler load further ahead.
-    registers = max(
-        cap
-        for cap in REGISTER_CAPS
-        if device.resident_blocks(threads, cap, shared_bytes) == resident
-    )
+    registers = device.widest_cap(threads, resident, shared_bytes)
 
     tile_count, slices = ceil_div(slabs, shape.slabs), ceil_div(problem.channels, channels)
     moves = [(source, rows.source, columns.source)]

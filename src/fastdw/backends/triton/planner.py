@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from fastdw.backends import reference
 from fastdw.backends.composer import precomposed
-from fastdw.backends.matmul import Matmul
+from fastdw.backends.matmul import gpu_pointwise
 from fastdw.backends.plan import Plan
 from fastdw.backends.triton import depthwise, separable
 from fastdw.backends.triton.compose import TritonComposer
@@ -24,10 +23,7 @@ def _without_D(problem: Problem, forced: bool) -> Plan:
         raise BackendError("only its general kernels take this filter, and they tile nothing")
     if not problem.pointwise:
         return first
-    # Only 16-bit pixel rows are a plain matrix product; torch's 1x1 kernels cover the rest.
-    plain = problem.channels_last and problem.dtype.itemsize == 2
-    pointwise = Matmul(problem) if forced or plain else reference.pointwise(problem)
-    unfused = Unfused(problem, first, pointwise)
+    unfused = Unfused(problem, first, gpu_pointwise(problem, forced))
     if not separable.takes(problem):
         return unfused
     bare = problem.depthwise._replace(options=problem.depthwise.options.without("activation"))
