@@ -87,6 +87,14 @@ class Plan(ABC):
         """A plan that takes this input, which is not dense, where it lies."""
         return None
 
+    def normalising(self, activation: str | None) -> "Plan | None":
+        """A plan that applies a BatchNorm and this activation to the input as it loads it.
+
+        Only a depthwise plan with no options is asked. The BatchNorm's table follows the weight,
+        and has no entry in `needs`. The input's gradient is that of the activated value.
+        """
+        return None
+
     def new_output(self, like: Tensor) -> Tensor:
         return like.new_empty_strided(*self._output)
 
