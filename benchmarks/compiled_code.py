@@ -23,6 +23,7 @@ from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.device import H100, WARP, Device
 from fastdw.backends.cuda.source import Kernel, Launch
+from fastdw.backends.cuda.tiled import SLOTS_PER_BYTE
 from fastdw.bench.samples import DTYPES, LAYOUTS
 from fastdw.bench.suite import Layer, all_layers
 from fastdw.problem import Problem
@@ -34,7 +35,6 @@ GPUS = {
     120: Device(120, 170, 100 * 1024, 1536),  # RTX 5090
 }
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-SLOTS_PER_BYTE = 33.5 / 3.0  # An H100 issues 33.5 T instructions, and copies 3.0 TB, a second.
 
 
 class Recorder:

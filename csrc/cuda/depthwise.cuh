@@ -4,6 +4,7 @@
 // computed. Every tensor crosses device memory once; only the tiles' halos are read again, from L2.
 #pragma once
 
+#include "normalising.cuh"
 #include "patch.cuh"
 #include "statistics.cuh"
 
@@ -69,7 +70,7 @@ FASTDW_INLINE int first_lane(const Tiling& tiling) {
 // With kMeasures, it also leaves the `moments` of its output for finish_moments.
 template <typename C>
 FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C> weight, In<C> D,
-                                     In<C> bias, Out<C> output, float* moments) {
+                                     const void* table, In<C> bias, Out<C> output, float* moments) {
   constexpr int kOutputs = Patch<C>::kOutputs;
   using Input = Operand<typename C::SourceLayout, C::kVec, typename C::Rows, typename C::Columns>;
   using Output = Operand<typename C::OwnedLayout, kOutputs, OwnAxis<typename C::Rows>,
@@ -81,6 +82,7 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
     for_each<kOutputs>([&](int o) { biases[o] = load(bias + lane * kOutputs + o); });
   }
 
+  const Normaliser<C> norm(table, lane, p.tiling.extent.channel);
   Statistics<kOutputs> statistics;
   Patch<C> patch;
   for_each_tile(
@@ -89,7 +91,7 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
       [&](Shared stage, Point tile) {
         if (p.tiling.has_work(tile, place)) {
           using Sink = typename Output::Sink;
-          const typename Input::Source source(p.source, stage, tile, place);
+          const auto source = norm.reading(typename Input::Source(p.source, stage, tile, place));
           const Sink sink(p.owned, output, tile, place);
           if constexpr (C::kMeasures) {
             const MeasuringSink<typename C::T, Sink, kOutputs> measuring{sink, statistics};
@@ -106,13 +108,15 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
 // Leaves partial[part][filter][taps + 1] for finish_gradients.
 template <typename C>
 FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_output, In<C> input,
-                                      In<C> weight, Out<C> grad_input, float* partial) {
+                                      In<C> weight, const void* table, Out<C> grad_input,
+                                      float* partial) {
   constexpr int kOutputs = Patch<C>::kOutputs, kSums = Patch<C>::kTaps + 1;
   using Grad = Operand<typename C::SourceLayout, kOutputs, typename C::Rows, typename C::Columns>;
   using Input = Operand<typename C::OwnedLayout, C::kVec, OwnAxis<typename C::Rows>,
                         OwnAxis<typename C::Columns>>;
   const Tiling& tiling = p.tiling;
   const Point place = tiling.place();
+  const Normaliser<C> norm(table, first_lane(tiling) + place.channel, tiling.extent.channel);
   float totals[kOutputs][kSums] = {};
 
   Patch<C> patch;
@@ -127,7 +131,7 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
       [&](Shared stage, Point tile) {
         if (tiling.has_work(tile, place)) {
           patch.backward(typename Grad::Source(p.source, stage, tile, place),
-                         typename Input::Source(p.input, stage, tile, place),
+                         norm.reading(typename Input::Source(p.input, stage, tile, place)),
                          typename Input::Sink(p.owned, grad_input, tile, place), totals);
         }
         if constexpr (C::kNeedsInput) Input::flush(p.owned, grad_input, tile);
@@ -136,14 +140,15 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
   if constexpr (C::kNeedsWeight) store_totals(tiling, totals, partial);
 }
 
-// The arguments of `large_pass`. The forward takes D for `input`, and its moments for `partial`.
+// The arguments of `large_pass`. The forward takes D or a BatchNorm's table for `input`, and its
+// moments for `partial`. The backward takes that table for `bias`.
 template <typename C>
 FASTDW_INLINE void tiled_pass(const DepthwiseParams& p, In<C> source, In<C> input, In<C> weight,
                               In<C> bias, Out<C> result, float* partial) {
   if constexpr (C::kBackward) {
-    depthwise_backward<C>(p, source, input, weight, result, partial);
+    depthwise_backward<C>(p, source, input, weight, bias, result, partial);
   } else {
-    depthwise_forward<C>(p, source, weight, input, bias, result, partial);
+    depthwise_forward<C>(p, source, weight, input, input, bias, result, partial);
   }
 }
 

@@ -61,6 +61,13 @@ FASTDW_INLINE Bits<kCount * kSize<T>> narrow(const float (&values)[kCount]) {
   return bits;
 }
 
+// The value that storing and loading would give. For bf16 it takes one instruction.
+template <typename T>
+FASTDW_INLINE float as_stored(float value) {
+  if constexpr (kSame<T, bf16>) return float_from_bits(round_pair<T>(0.0f, value));
+  return element<T>(narrow<T>({value}), 0);
+}
+
 template <typename T>
 FASTDW_INLINE void store(T* to, float value) {
   store_bits(to, narrow<T>({value}));

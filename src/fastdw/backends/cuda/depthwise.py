@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fastdw import activations
 from fastdw.backends.composed import composed
-from fastdw.backends.cuda import general, planner
+from fastdw.backends.cuda import general, planner, tiled
 from fastdw.backends.cuda.patches import is_addressable
 from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, lazy, unspilled
 from fastdw.backends.cuda.source import Launch
@@ -35,9 +36,10 @@ class Depthwise(Plan):
 
     def __init__(self, problem: Problem, runtime: Runtime, rank: int = 0, stored: int = 0) -> None:
         super().__init__(problem)
-        self._runtime, self._rank, self._stored = runtime, rank, stored
+        self._runtime, self._rank, self._extras = runtime, rank, Extras(stored)
         self._aligned = (lambda input: input) if stored else aligned  # `reading` has checked it.
         self._slices: dict[int, Plan] = {}
+        self._normalising: dict[str | None, Plan | None] = {}
         self._backwards: dict[tuple[bool, ...], list[_Step] | None] = {}
         self.name = f"cuda:{planner.family(problem, runtime.device)}"
 
@@ -54,8 +56,7 @@ class Depthwise(Plan):
             run, output, moments = self._forward, self.new_output(input), None
         else:
             return self._general.forward(self._dense(input), weights, bias)
-        D = weights[1] if len(weights) > 1 else None
-        run((self._aligned(input), D, aligned(weights[0]), bias), (output, moments))
+        run((self._aligned(input), _second(weights), aligned(weights[0]), bias), (output, moments))
         return output
 
     def backward(
@@ -64,8 +65,8 @@ class Depthwise(Plan):
         steps = self._backward(tuple(needs))
         if steps is None:
             return self._general.backward(grad_output, self._dense(input), weights, needs)
-        grads = self.new_gradients(weights, needs)
-        reads = aligned(grad_output), self._aligned(input), aligned(weights[0]), None
+        grads = self.new_gradients(weights[:1], needs)
+        reads = aligned(grad_output), self._aligned(input), aligned(weights[0]), _second(weights)
         for run, writes, finish in steps:
             sums = finish.new_sums(input) if finish else None
             run(reads, (grads[0] if writes else None, sums))
@@ -99,11 +100,19 @@ class Depthwise(Plan):
             self._slices[step] = Depthwise(problem, self._runtime, self._rank, step)
         return self._slices[step]
 
+    def normalising(self, activation: str | None) -> Plan | None:
+        if activation not in self._normalising:
+            extras = Extras(normalises=True, activation=activation)
+            problem, device = self.problem, self._runtime.device
+            pays = self.name == "cuda:tiled" and tiled.normalising_pays(problem, device, extras)
+            self._normalising[activation] = Normalising(self, extras) if pays else None
+        return self._normalising[activation]
+
     def _dense(self, input: Tensor) -> Tensor:
         return laid_out(input, self._input[1])
 
     def _choose(self, needs: Needs | None, measures: bool = False) -> Launch | None:
-        extras = Extras(self._stored, measures)
+        extras = self._extras._replace(measures=measures)
         choose = partial(planner.choose, self.problem, needs, rank=self._rank, extras=extras)
         return unspilled(choose, self._runtime)
 
@@ -139,6 +148,53 @@ class Depthwise(Plan):
     @lazy
     def _general(self) -> Plan:
         return composed(self.problem, partial(General, runtime=self._runtime))
+
+
+def _second(weights: Sequence[Tensor]) -> Tensor | None:
+    """DO-Conv's D, or a BatchNorm's table."""
+    return weights[1] if len(weights) > 1 else None
+
+
+class Normalising(Depthwise):
+    """Applies a BatchNorm, whose table follows the weight, and an activation to what it reads."""
+
+    def __init__(self, plain: Depthwise, extras: Extras) -> None:
+        super().__init__(plain.problem, plain._runtime, plain._rank)
+        self._plain, self._extras = plain, extras
+
+    def reading(self, input: Tensor) -> None:
+        return None
+
+    @lazy
+    def _general(self) -> Plan:
+        return _NormalisedFirst(self._plain, self._extras.activation)
+
+
+class _NormalisedFirst(Plan):
+    """For a pass whose normalising kernel does not fit in registers."""
+
+    def __init__(self, plain: Plan, activation: str | None) -> None:
+        super().__init__(plain.problem)
+        self._plain, self._activation = plain, activation
+
+    def prepare(self) -> None:
+        self._plain.prepare()
+
+    def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        return self._plain.forward(self._activated(input, weights[1]), weights[:1], bias)
+
+    def backward(
+        self, grad_output: Tensor, input: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]
+    ) -> Gradients:
+        activated = self._activated(input, weights[1]) if needs[1] else input
+        return self._plain.backward(grad_output, activated, weights[:1], needs)
+
+    def _activated(self, input: Tensor, table: Tensor) -> Tensor:
+        mean, _, scale, bias = table.view(*table.shape, *[1] * self.problem.dims)
+        values = torch.addcmul(bias, input - mean, scale)
+        if self._activation:
+            values = activations.FUNCTIONS[self._activation](values)
+        return laid_out(values.to(input.dtype), self._input[1])
 
 
 class Finish:

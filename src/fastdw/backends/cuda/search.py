@@ -82,6 +82,9 @@ class Searched(Plan):
     def reading(self, input: Tensor) -> Plan | None:
         return self._default.reading(input)
 
+    def normalising(self, activation: str | None) -> Plan | None:
+        return self._default.normalising(activation)
+
     def _run(self, step: Step, method: str, *arguments: Any) -> Any:
         plan = self._winners.get(step)
         if plan is not self._default and _is_deterministic():

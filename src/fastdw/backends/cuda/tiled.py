@@ -22,6 +22,10 @@ SMALL_BLOCK_COST = 1.3
 IN_FLIGHT_BYTES = 48 * 1024  # Of one processor: twice its share of bandwidth x latency on an H100.
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
+# Instructions for one element, as read from the SASS.
+NORMALISING_SLOTS = 4
+ACTIVATION_SLOTS = {None: 0, "relu": 1, "relu6": 2, "silu": 5, "hardswish": 5, "gelu": 26}
+SLOTS_PER_BYTE = 33.5 / 3.0  # An H100 issues 33.5 T instructions, and copies 3.0 TB, a second.
 
 
 class Needs(NamedTuple):
@@ -41,6 +45,13 @@ class Extras(NamedTuple):
 
     stored_channels: int = 0  # The input is a slice of a tensor with this many.
     measures: bool = False  # The forward leaves its output's moments.
+    normalises: bool = False  # A BatchNorm and then `activation` are applied to each input read.
+    activation: str | None = None
+
+    @property
+    def read_slots(self) -> int:
+        """What normalising adds to each read of an input element."""
+        return self.normalises * (NORMALISING_SLOTS + ACTIVATION_SLOTS[self.activation])
 
 
 PLAIN = Extras()
@@ -54,6 +65,19 @@ def options(
             for tile in _tiles(problem, patch):
                 if option := _option(problem, device, needs, patch, tile, extras):
                     yield option
+
+
+def normalising_pays(problem: Problem, device: Device, extras: Extras) -> bool:
+    """Whether its instructions, in both passes, take less time than reading and writing the input.
+
+    None of them is counted as hidden behind the kernels' own wait for memory.
+    """
+    overlaps = (
+        patch.window / (patch.rows.step * patch.columns.step)
+        for patch in _patches(problem, device, None)
+    )
+    reads = min(overlaps, default=math.inf) + 1
+    return reads * extras.read_slots < 2 * problem.dtype.itemsize * SLOTS_PER_BYTE
 
 
 def _patches(problem: Problem, device: Device, needs: Needs | None) -> list[Patch]:
@@ -142,7 +166,8 @@ def _option(
         return max(zero_bytes + stages * stage_bytes + writes * owned.result_bytes, sums, moments)
 
     estimate = patch.registers(problem.channels_last, needs.sums if needs else 1)
-    registers = device.register_cap(estimate + extras.measures * 3 * patch.filters)
+    estimate += extras.measures * 3 * patch.filters + extras.normalises * (3 * patch.vec + 8)
+    registers = device.register_cap(estimate)
     resident = registers and device.resident_blocks(tile.threads, registers, total(2))
     if (
         not resident
@@ -153,7 +178,8 @@ def _option(
     # A third stage, where two keep too little in flight and it displaces no block.
     is_free = device.resident_blocks(tile.threads, registers, total(3)) == resident
     stages = 3 if is_free and resident * stage_bytes < IN_FLIGHT_BYTES else 2
-    slots = tile.threads // WARP * (patch.slots(problem.channels_last) + TILE_SLOTS)
+    normalising = (patch.pixels if needs else patch.window) * patch.vec * extras.read_slots
+    slots = tile.threads // WARP * (patch.slots(problem.channels_last) + normalising + TILE_SLOTS)
     cycles = slots / SLOTS_PER_CYCLE + source.transfer_cycles() + source.access_cycles() / 2
     cycles += reads_input * owned.transfer_cycles() + writes * owned.transfer_cycles(result=True)
     cycles += (reads_input + (writes and not problem.channels_last)) * owned.access_cycles() / 2
@@ -161,7 +187,8 @@ def _option(
     cost *= SMALL_BLOCK_COST if problem.channels_last and tile.threads <= 128 else 1
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
-    config |= {"kBackward": needs is not None}
+    config |= {"kBackward": needs is not None, "kNormalises": extras.normalises}
+    config |= {"kNormActivation": CODES[extras.activation]}
     if needs:
         config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds}
     else:
