@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 
 from fastdw import check, dispatch, oracle
-from fastdw.bench import measure, suite, table, timing
+from fastdw.bench import measure, spending, suite, table, timing
 from fastdw.bench.chart import chart_png
 from fastdw.bench.contenders import INTERFACES, forced_cudnn
 from fastdw.bench.floor import Ceilings, Work, measure_ceilings, work
@@ -217,6 +217,28 @@ def test_a_graph_gives_the_time_of_one_call(costing, monkeypatch):
     monkeypatch.setattr(timing, "_capture_stream", object)
     timer = timing.Timer([costing(1e-4)] * 7, GPU)
     assert [timer.without_host().round(), timer.round()] == pytest.approx([5e-5, 1e-4])
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds", "sets"), [("torch", 1e-4, 3), ("torch", 1e-2, 1), ("fastdw", 1e-2, 3)]
+)
+def test_only_a_slow_baseline_stays_on_one_set_of_buffers(costing, name, seconds, sets):
+    steps = [costing(seconds * scale) for scale in (1, 1.1, 1.2)]
+    measure.timer_for(name, steps, CPU, False).round()
+    assert len(set(costing.log)) == sets
+
+
+def test_a_slow_gpu_profiler_names_the_kernels_of_some_rows(costing, monkeypatch):
+    monkeypatch.setattr(spending, "monotonic", lambda: sum(costing.log))
+    monkeypatch.setattr(spending, "seconds", Counter())
+    timers = {"torch": SimpleNamespace(kernels=lambda: costing(5)() or ["kernel"])}
+    named = 0
+    for _ in range(100):
+        with spending.on(spending.TIMING):
+            costing(1)()
+        named += measure.kernel_names(timers, GPU) == {"torch": ["kernel"]}
+    assert (named, spending.seconds[spending.NAMING]) == (8, 40)
+    assert measure.kernel_names(timers, CPU) == {"torch": ["kernel"]}
 
 
 def test_a_layer_that_cudnn_refuses_keeps_its_other_baseline(monkeypatch):

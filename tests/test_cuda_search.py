@@ -8,7 +8,7 @@ from support import HAS_GPU, assert_matches_oracle
 
 import fastdw
 from fastdw import cli, dispatch
-from fastdw.backends import reference
+from fastdw.backends import measuring, reference
 from fastdw.backends.cuda import large, planner, search, tiled, tiles
 from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.device import H100
@@ -23,10 +23,14 @@ class Clock:
 
     def __init__(self, monkeypatch, tmp_path):
         self.ran, self.capturing, self.timed = [], False, 0
+        self.byte_seconds = 0
         monkeypatch.setenv("FASTDW_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(search, "_setting", lambda _: "a GPU")
         monkeypatch.setattr(search, "_is_capturing", lambda _: self.capturing)
         monkeypatch.setattr(search, "gpu_seconds", self.seconds)
+        monkeypatch.setattr(search, "_copy_seconds", lambda _, moved: moved * self.byte_seconds)
+        monkeypatch.setattr(search, "monotonic", lambda: self.timed)
+        monkeypatch.setattr(search, "_spent", dict.fromkeys(search._spent, 0.0))
 
     def seconds(self, device, call):
         call()
@@ -80,7 +84,54 @@ def test_each_pass_gets_its_clear_winner_and_later_processes_recall_it(clock):
         plan = clock.plan(**TIMES)
         assert clock.winners(plan) == clock.winners(plan) == ("planned", "torch")
     assert clock.winners(clock.plan(**TIMES)) == ("planned", "torch")
-    assert clock.timed == 10
+    assert clock.timed == 12
+
+
+def test_a_pass_near_the_speed_of_a_copy_is_not_searched(clock):
+    clock.byte_seconds = 100 / 2400  # The forward moves 1,664 bytes, and the backward 2,816.
+    with benchmarking():
+        assert clock.winners(clock.plan(planned=(100, 140), rival=(80, 120))) == (
+            "rival",
+            "planned",
+        )
+
+
+def test_a_pass_with_only_microseconds_to_gain_is_not_searched(clock):
+    with benchmarking():
+        plan = clock.plan(planned=(8e-6, 30e-6), rival=(4e-6, 15e-6))
+        assert clock.winners(plan) == ("planned", "rival")
+
+
+def test_a_process_searches_for_a_bounded_time_and_the_next_goes_on(clock, monkeypatch):
+    def layers():
+        return [clock.plan(**{"planned": (9, 9), f"rival {i}": (5, 5)}) for i in range(5)]
+
+    with benchmarking():  # Each search takes four seconds.
+        won = [clock.winners(plan) for plan in layers()]
+        assert won[2:4] == [("rival 2", "rival 2"), ("planned", "planned")]
+        monkeypatch.setenv("FASTDW_SEARCH_SECONDS", "inf")
+        assert clock.winners(layers()[4]) == ("rival 4", "rival 4")
+        monkeypatch.setenv("FASTDW_SEARCH_SECONDS", "soon")
+        with pytest.raises(ValueError, match="FASTDW_SEARCH_SECONDS is 'soon'"):
+            clock.winners(layers()[3])
+
+
+def test_only_tuning_compiles_triton(clock):
+    times = {"planned": (9, 9), "triton": (5, 5)}
+    with benchmarking():
+        assert clock.winners(clock.plan(**times)) == ("planned", "planned")
+    with search.searching_afresh():
+        assert clock.winners(clock.plan(**times)) == ("triton", "triton")
+
+
+@pytest.mark.parametrize("answers", [False, True])
+def test_a_forward_that_gives_statistics_keeps_its_kernel(clock, monkeypatch, answers):
+    monkeypatch.setattr(measuring.request, "is_open", True)
+    monkeypatch.setattr(measuring.request, "answer", () if answers else None)
+    with benchmarking():
+        plan = clock.plan(planned=(9, 9), rival=(5, 5))
+        clock.winners(plan)
+        assert clock.winners(plan) == ("planned" if answers else "rival", "rival")
 
 
 def test_tuning_overrules_the_table(clock):
@@ -107,7 +158,7 @@ def test_deterministic_modes_ignore_the_search_and_the_table(clock):
     with benchmarking(deterministic=True):
         for plan in (earlier, clock.plan(**TIMES)):
             assert clock.winners(plan) == ("planned", "planned")
-    assert clock.timed == 10
+    assert clock.timed == 12
 
 
 def test_a_rival_that_fails_is_left_out_and_the_result_is_not_kept(clock):

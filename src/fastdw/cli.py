@@ -67,7 +67,7 @@ def _bench(options: Namespace) -> bool:
                 device,
                 bench_options.output(options),
                 command=options.line,
-                row_seconds=bench_options.row_seconds(options),
+                row_seconds=bench_options.row_seconds(options, device),
                 time_limit=bench_options.time_limit(options),
                 resume=options.resume,
             )
@@ -77,7 +77,7 @@ def _bench(options: Namespace) -> bool:
             bench_options.output(options),
             command=options.line,
             interface=options.interface,
-            row_seconds=bench_options.row_seconds(options),
+            row_seconds=bench_options.row_seconds(options, device),
             time_limit=bench_options.time_limit(options),
             resume=options.resume,
             compiles_blocks=not options.skip_compiled,

@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 from fastdw import dispatch
-from fastdw.bench import onnx_runtime
+from fastdw.bench import onnx_runtime, spending
 from fastdw.bench.contenders import BESIDE, CUDNN, ONNX_RUNTIME, OURS, Contender, contenders
 from fastdw.bench.floor import Ceilings, Work, work
 from fastdw.bench.results import Row, Timing
@@ -20,6 +20,10 @@ from fastdw.bench.timing import Step, Timer, interleave, keep_freed_memory, watc
 from fastdw.problem import Problem
 
 MOST_BUFFER_SETS = 128
+# A call this slow gains under 1% from finding its tensors in a GPU's L2.
+SLOW_CALL_SECONDS = 0.002
+# What a GPU's profiler may take: so many seconds, and then this share of the time spent on timing.
+NAMING_SECONDS, NAMING_SHARE = 15.0, 0.25
 
 
 def measure(
@@ -64,24 +68,41 @@ def prepared_samples(problem: Problem, bias: bool, passes: Sequence[Work]) -> li
 
 
 def timer_for(name: str, steps: Sequence[Step], device: torch.device, train: bool) -> Timer:
-    return Timer(steps, device, partial(_settings, train, search=name != OURS))
+    """A slow baseline stays on one set of buffers, which can only favour it."""
+    context = partial(_settings, train, search=name != OURS)
+    with spending.on(spending.FIRST_CALLS):
+        if name != OURS and len(steps) > 1:
+            alone = Timer(steps[:1], device, context)
+            if alone.round() >= SLOW_CALL_SECONDS:
+                return alone
+        return Timer(steps, device, context)
 
 
 def compare(
     eager: dict[str, Timer], device: torch.device, seconds: float
 ) -> tuple[dict[str, Timing], str | None]:
     """Each contender's times, and a note if they cannot be trusted."""
-    kernel = {name: timer.without_host() for name, timer in eager.items()}
-    contended, note = watch_contention(), None
-    rounds = interleave(kernel, seconds)
-    if device.type == "cpu" and contended():
-        note = "other programs were using the cores, so the times and the ratio are unreliable"
-    eager_rounds = rounds if kernel == eager else interleave(eager, seconds / 2)
+    with spending.on(spending.CAPTURING):
+        kernel = {name: timer.without_host() for name, timer in eager.items()}
+    with spending.on(spending.TIMING):
+        contended, note = watch_contention(), None
+        rounds = interleave(kernel, seconds)
+        if device.type == "cpu" and contended():
+            note = "other programs were using the cores, so the times and the ratio are unreliable"
+        eager_rounds = rounds if kernel == eager else interleave(eager, seconds / 2)
+    kernels = kernel_names(eager, device)
     timings = {
-        name: Timing(rounds[name], median(eager_rounds[name]), timer.kernels())
-        for name, timer in eager.items()
+        name: Timing(rounds[name], median(eager_rounds[name]), kernels[name]) for name in eager
     }
     return timings, note
+
+
+def kernel_names(timers: dict[str, Timer], device: torch.device) -> dict[str, list[str]]:
+    """What each contender runs. On a GPU, nothing while the profiler is over its allowance."""
+    allowance = NAMING_SECONDS + NAMING_SHARE * spending.seconds[spending.TIMING]
+    affordable = device.type == "cpu" or spending.seconds[spending.NAMING] < allowance
+    with spending.on(spending.NAMING):
+        return {name: timer.kernels() if affordable else [] for name, timer in timers.items()}
 
 
 def step(contender: Contender, problem: Problem, sample: Sample, train: bool) -> Step:

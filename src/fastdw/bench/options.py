@@ -18,6 +18,7 @@ from fastdw.errors import ArgumentError
 from fastdw.problem import per_axis
 
 ROW_SECONDS = 0.5
+GPU_ROW_SECONDS = 0.1  # Replayed graphs vary far less than a CPU's calls.
 QUICK_ROW_SECONDS = 0.12
 QUICK_TIME_LIMIT = 20.0
 LARGEST = 2**31 - 1
@@ -83,7 +84,12 @@ def add_options(parser: ArgumentParser) -> None:
         help="how both fastdw and PyTorch are called (default: function)",
     )
     add("--skip-compiled", action="store_true", help="times no block under torch.compile")
-    add("--row-seconds", type=_seconds, metavar="S", help=f"per row (default: {ROW_SECONDS})")
+    add(
+        "--row-seconds",
+        type=_seconds,
+        metavar="S",
+        help=f"per row (default: {ROW_SECONDS}, or {GPU_ROW_SECONDS} for layers on a GPU)",
+    )
     add("--time-limit", type=_seconds, metavar="S", help="starts no row after this many seconds")
 
     add = parser.add_argument_group("results").add_argument
@@ -193,7 +199,9 @@ def cases(options: Namespace, device: torch.device) -> list[Case]:
     )
 
 
-def row_seconds(options: Namespace) -> float:
+def row_seconds(options: Namespace, device: torch.device) -> float:
+    if device.type == "cuda" and not options.model:
+        return options.row_seconds or GPU_ROW_SECONDS
     return options.row_seconds or (QUICK_ROW_SECONDS if options.quick else ROW_SECONDS)
 
 

@@ -12,14 +12,15 @@ from rich.console import Console
 
 from fastdw import dispatch, info
 from fastdw.backends.matmul import convolution_uses_tf32
-from fastdw.bench import blocks, store, table
+from fastdw.bench import blocks, spending, store, table
 from fastdw.bench.floor import measure_ceilings
 from fastdw.bench.measure import measure
 from fastdw.bench.results import Results
 from fastdw.bench.samples import compile_ahead
 from fastdw.bench.suite import Case
 
-COMPILE_BATCH = 64  # Cases compiled together, so that a short run compiles little that it skips.
+# Cases are compiled in batches, with nothing timed meanwhile. Each waits for its slowest kernel.
+CASES_PER_THREAD, LEAST_CASES = 24, 8
 TABLE_COLUMNS = 120
 
 
@@ -75,14 +76,16 @@ def _measure_all(
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
     _say(f"Measuring the ceilings of {results.machine['device']}")
     ceilings = measure_ceilings(device, [case.dtype for case in cases])
-    results.runs.append({"command": command, "started": started, "ceilings": asdict(ceilings)})
+    spending.seconds.clear()
+    entry = {"command": command, "started": started, "ceilings": asdict(ceilings), "spent": {}}
+    results.runs.append(entry)
     store.save(path, results)
     interface, seconds = results.settings["interface"], results.settings["row_seconds"]
+    compiled = 0
     for index, case in enumerate(cases):
+        if index == compiled:
+            compiled += _compile_batch(cases[index:], device, deadline)
         _say(f"[{index + 1}/{len(cases)}] {case.name}: ", end="")
-        if index % COMPILE_BATCH == 0:
-            ahead = cases[index : index + COMPILE_BATCH]
-            compile_ahead(one.problem(device) for one in ahead if not blocks.holds(one.layer))
         try:
             arguments = case, device, ceilings, interface, seconds
             if blocks.holds(case.layer):
@@ -96,9 +99,23 @@ def _measure_all(
         else:
             results.failures.pop(case.name, None)
             _say(f"{row.speedup:.2f}x{'*' if row.note else ''}")
+        entry["spent"] = dict(spending.seconds)
         store.save(path, results)
         if monotonic() >= deadline:
             break
+    if device.type == "cuda":
+        _say(", ".join(f"{each:.0f} s on {name}" for name, each in spending.seconds.items()))
+
+
+def _compile_batch(cases: Sequence[Case], device: torch.device, deadline: float) -> int:
+    """Compiles for the first cases, at most one for each second left, and returns how many."""
+    count = min(CASES_PER_THREAD * torch.get_num_threads(), deadline - monotonic())
+    batch = cases[: max(int(count), LEAST_CASES)]
+    if device.type == "cuda":
+        _say(f"Compiling for {len(batch)} rows")
+    with spending.on(spending.COMPILING):
+        compile_ahead(case.problem(device) for case in batch if not blocks.holds(case.layer))
+    return len(batch)
 
 
 def _report(results: Results, path: Path, cases: Sequence[Case]) -> None:

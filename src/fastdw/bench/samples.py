@@ -114,7 +114,8 @@ def compile_ahead(problems: Iterable[Problem]) -> None:
     """Compiles the problems' kernels in parallel. A failure is left for the call to raise."""
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
-        for problem in dict.fromkeys(problems):
+        # Large filters take ten times as long as small ones, so they start first.
+        for problem in sorted(dict.fromkeys(problems), key=lambda each: -each.taps):
             pool.submit(_prepare, problem)
         pool.shutdown()
     finally:

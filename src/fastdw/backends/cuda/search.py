@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from fastdw.backends.cuda import cache as disk
 from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.source import fingerprint
 from fastdw.backends.matmul import convolution_uses_tf32
+from fastdw.backends.measuring import request
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.errors import BackendError
 from fastdw.problem import Problem
@@ -25,6 +28,12 @@ MARGIN = 1.03  # A rival must beat the planner's choice by more than the noise.
 AGREEMENT = 0.05  # Well above the rounding of any dtype.
 ROUNDS = 5
 HEAD_START_CYCLES = 2_000_000  # The GPU idles this long, so that it never waits for the host.
+# `cudnn.benchmark` asks for a search in passing, so it gets a bounded one. A pass is searched only
+# if it takes this many times as long as a copy of its bytes, and this many seconds longer.
+LEAST_RATIO, LEAST_GAIN = 1.25, 10e-6
+SEARCH_SECONDS = 20.0  # Of one process: half for forward passes, and half for backward ones.
+SLOW_TO_COMPILE = ("triton",)
+MOST_COPY_BYTES = 2**28
 
 # By name; the first is the planner's own choice. Another may refuse with a BackendError.
 Candidates = Mapping[str, Callable[[], Plan]]
@@ -38,6 +47,7 @@ class Finding(NamedTuple):
 
 
 _findings: list[Finding] | None = None
+_spent = {"forward": 0.0, "backward": 0.0}
 
 
 @contextmanager
@@ -65,12 +75,18 @@ class Searched(Plan):
         self._default, self._first = default, next(iter(candidates))
         self._makers = {**candidates, self._first: lambda: default}
         self._winners: dict[Step, Plan] = {}
+        self._measures = True  # Whether the planner's forward may give BatchNorm's statistics.
         self.name, self.allocates_output = default.name, default.allocates_output
 
     def prepare(self) -> None:
         self._default.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if request.is_open and self._measures:
+            # They spare a pass over the output, which is more than a rival could gain.
+            output = self._default.forward(input, weights, bias)
+            self._measures = request.answer is not None
+            return output
         return self._run((), "forward", input, weights, bias)
 
     def forward_keeping(self, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -102,6 +118,8 @@ class Searched(Plan):
             plan = self._default
         elif _is_capturing(self.problem.device):
             return self._default
+        elif _findings is None:
+            plan = self._search_briefly(step, call, key)
         else:
             plan = self._search(step, call, key)
         if not step:
@@ -115,8 +133,31 @@ class Searched(Plan):
             return self._makers[name]()
         return None
 
-    def _search(self, step: Step, call: Callable[[Plan], object], key: str) -> Plan:
-        plans = {name: plan for name in self._makers if (plan := self._made(name))}
+    def _search_briefly(self, step: Step, call: Callable[[Plan], object], key: str) -> Plan:
+        """Leaves no entry for a pass that it skips, so that a later process may search it."""
+        if _spent[_kind(step)] >= _search_seconds() / 2 or not self._could_gain(step, call):
+            return self._default
+        start = monotonic()
+        plan = self._search(step, call, key, SLOW_TO_COMPILE)
+        _spent[_kind(step)] += monotonic() - start
+        return plan
+
+    def _could_gain(self, step: Step, call: Callable[[Plan], object]) -> bool:
+        problem = self.problem
+        inputs = step[0] + any(step[1:-1]) if step else 1
+        elements = inputs * math.prod(problem.input_shape) + math.prod(problem.output_shape)
+        try:
+            planned = gpu_seconds(problem.device, partial(call, self._default))
+            floor = _copy_seconds(problem.device, elements * problem.dtype.itemsize)
+        except torch.OutOfMemoryError:
+            return False
+        return planned >= max(floor * LEAST_RATIO, floor + LEAST_GAIN)
+
+    def _search(
+        self, step: Step, call: Callable[[Plan], object], key: str, without: Sequence[str] = ()
+    ) -> Plan:
+        names = (name for name in self._makers if name not in without)
+        plans = {name: plan for name in names if (plan := self._made(name))}
         with ThreadPoolExecutor() as pool:
             for plan in plans.values():
                 pool.submit(plan.prepare)
@@ -143,8 +184,26 @@ class Searched(Plan):
         if math.inf not in seconds.values():  # Another process may have more memory.
             disk.write(key, winner.encode())
         if _findings is not None:
-            _findings.append(Finding("backward" if step else "forward", seconds, winner))
+            _findings.append(Finding(_kind(step), seconds, winner))
         return plans[winner]
+
+
+def _kind(step: Step) -> str:
+    return "backward" if step else "forward"
+
+
+def _search_seconds() -> float:
+    text = os.environ.get("FASTDW_SEARCH_SECONDS") or SEARCH_SECONDS
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise ValueError(f"FASTDW_SEARCH_SECONDS is {text!r}, but must be a number from 0 to inf")
+
+
+def _copy_seconds(device: torch.device, moved: int) -> float:
+    """For a plain kernel to read half of these bytes and write the other half."""
+    timed = min(moved, MOST_COPY_BYTES)
+    return gpu_seconds(device, torch.empty(timed // 8 + 1, device=device).neg_) * moved / timed
 
 
 @cache
