@@ -18,7 +18,8 @@ struct ChannelsFirst {
     fill_zeros(shared_memory(), bytes, Team{thread_index(), block_threads()});
   }
 
-  // Starts copying what the tensor has of the box at `corner`.
+  // Starts copying what the tensor has of the box at `corner`. Runs have no batches of rows.
+  template <int kRowBatch = 1>
   static FASTDW_INLINE void fetch(const View& view, Shared stage, const T* tensor, Point corner) {
     const char* limit = reinterpret_cast<const char*>(tensor) + view.bytes;
     for_each_run(view, stage, tensor, corner, [&](auto... run) { copy_run(limit, run...); });

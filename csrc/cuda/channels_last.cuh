@@ -15,6 +15,8 @@ struct ChannelsLast {
   static FASTDW_INLINE void clear(int) {}
 
   // Starts copying the box at `corner`. A thread takes one piece of a pixel, down all rows.
+  // Each turn of that loop takes a warp about 50 cycles, whether it starts one copy or kRowBatch.
+  template <int kRowBatch = 1>
   static FASTDW_INLINE void fetch(const View& view, Shared stage, const T* tensor, Point corner) {
     constexpr int kPieces = kPixelBytes / kCopyBytes;
     static_assert(kPixelBytes % kCopyBytes == 0);
@@ -31,11 +33,15 @@ struct ChannelsLast {
       const int height = opaque(u32(inside ? view.shape.row : 0));
       const char* from = opaque(origin + offset.dot(view.stride));
       Shared to = stage + view.offset + offset.dot(view.pitch);
+      const int end = at.row + view.box.row;
 #pragma unroll 1
-      for (int row = at.row; row != at.row + view.box.row; ++row) {
-        copy_async<kCopyBytes>(to, from, within(row, height) ? kCopyBytes : 0);
-        from += u32(view.stride.row);
-        to += view.pitch.row;
+      for (int row = at.row; kRowBatch == 1 ? row != end : row < end; row += kRowBatch) {
+        for_each<kRowBatch>([&](int i) {
+          if (i == 0 || row + i < end)
+            copy_async<kCopyBytes>(to, from, within(row + i, height) ? kCopyBytes : 0);
+          from += u32(view.stride.row);
+          to += view.pitch.row;
+        });
       }
     }
   }

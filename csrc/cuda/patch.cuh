@@ -19,9 +19,9 @@ struct Operand {
     return elements<kVec, Rows, Columns>(tile) + Point{0, 0, Rows::kOffset, Columns::kOffset};
   }
 
-  template <typename T>
+  template <int kRowBatch = 1, typename T>
   static FASTDW_INLINE void fetch(const View& view, Shared stage, const T* tensor, Point tile) {
-    Layout::fetch(view, stage, tensor, corner(tile));
+    Layout::template fetch<kRowBatch>(view, stage, tensor, corner(tile));
   }
 
   template <typename T>
