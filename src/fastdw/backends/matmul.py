@@ -42,10 +42,13 @@ class Matmul(Plan):
     ) -> Gradients:
         weight = weights[0]
         with self._precision():
+            # `input` has just been written, and its gradient is read next: both may stay in cache.
+            grad_weight = self._grad_weight(grad_output, input) if needs[1] else None
+            grad_bias = grad_output.sum([0, *range(2, grad_output.dim())]) if needs[2] else None
             return (
                 self._product(weight.flatten(1).t(), grad_output, None) if needs[0] else None,
-                self._grad_weight(grad_output, input).view(weight.shape) if needs[1] else None,
-                grad_output.sum([0, *range(2, grad_output.dim())]) if needs[2] else None,
+                None if grad_weight is None else grad_weight.view(weight.shape),
+                grad_bias,
             )
 
     def _product(self, matrix: Tensor, image: Tensor, bias: Tensor | None) -> Tensor:
@@ -71,7 +74,7 @@ class Matmul(Plan):
         else:
             wide = torch.promote_types(input.dtype, torch.float32)
             partial = torch.bmm(left.to(wide), right.to(wide))
-        return partial.sum(0).to(input.dtype)
+        return (partial[0] if len(partial) == 1 else partial.sum(0)).to(input.dtype)
 
     def _precision(self) -> AbstractContextManager[None]:
         if self.problem.dtype != torch.float32:
@@ -81,10 +84,28 @@ class Matmul(Plan):
         return _set_precision(_FLAGS.mkldnn.matmul, _FLAGS.mkldnn.conv.fp32_precision)
 
 
+class RaggedMatmul(Matmul):
+    """For pixel rows that end inside a 32-byte sector. There cuBLAS and cuDNN tied on an H100, but
+    for 87,616 rows of 728 channels, where cuDNN's forward took 160 us and cuBLAS's 222."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._convolution = reference.pointwise(problem)
+
+    def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if bias is None:  # Torch's convolution would add it in a pass of its own.
+            return self._convolution.forward(input, weights, None)
+        return super().forward(input, weights, bias)
+
+
 def gpu_pointwise(problem: Problem, forced: bool) -> Plan:
     """Only 16-bit pixel rows are a plain matrix product; torch's 1x1 kernels cover the rest."""
-    plain = problem.channels_last and problem.dtype.itemsize == 2
-    return Matmul(problem) if forced or plain else reference.pointwise(problem)
+    if forced:
+        return Matmul(problem)
+    if not problem.channels_last or problem.dtype.itemsize != 2:
+        return reference.pointwise(problem)
+    is_ragged = problem.depthwise_channels % 16 or problem.pointwise % 16
+    return RaggedMatmul(problem) if is_ragged else Matmul(problem)
 
 
 def _pixel_rows(image: Tensor) -> Tensor:
