@@ -49,9 +49,10 @@ def shortlist(job: Job, device: Device, kernels: int, launches: int) -> list[Opt
     if not problem.pointwise:
         families = [family.options(problem, needs, device) for family in (tiled, large)]
     elif needs:
-        families = [fused_backward.options(problem, True, device)]
+        families = [fused_backward.options(problem, True, device, each) for each in (False, True)]
     else:
-        families = [family.options(problem, device) for family in (fused, fused_wide)]
+        families = [fused.options(problem, device, overlaps=each) for each in (False, True)]
+        families.append(fused_wide.options(problem, device))
     chosen = []
     for family in families:
         by_kernel: dict[Kernel, list[Option]] = {}

@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import SMALL_GPU, assert_matches_oracle
 
 from fastdw import oracle
 from fastdw.backends import cuda
-from fastdw.backends.cuda import fused_backward, separable, tiles, transpose
+from fastdw.backends.cuda import fused_backward, fusing, tiles, transpose
 from fastdw.backends.cuda.depthwise import Depthwise
 from fastdw.bench.samples import forward_backward, make_problem, public_function, random_sample
 from fastdw.problem import Options
@@ -20,15 +21,16 @@ SEED = int(os.environ.get("FASTDW_SEED", 0))
 @pytest.fixture
 def where(cuda_device, monkeypatch):
     monkeypatch.setattr(Depthwise, "backward", None)  # Two steps must not pass for one.
-    monkeypatch.setattr(separable, "BACKWARD_LIMIT", {False: 256, True: 256})
+    monkeypatch.setattr(fusing, "BACKWARD_LIMIT", {False: 256, True: 256})
     return cuda_device
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + int(os.environ.get("FASTDW_DRAWS", 10))))
 def test_any_tile(where, monkeypatch, seed):
     draw = random.Random(seed)
+    options = partial(fused_backward.options, overlaps=seed % 3 == 2)
     problem = None
-    while not (problem and any(fused_backward.options(problem, True, SMALL_GPU))):
+    while not (problem and any(options(problem, True, SMALL_GPU))):
         taps = draw.choice([1, 2, 3, 3, 3, 5])
         size = [draw.randint(taps, 30) for _ in range(draw.choice([1, 2, 2, 2]))]
         problem = make_problem(
@@ -43,6 +45,7 @@ def test_any_tile(where, monkeypatch, seed):
             device=where,
             options=Options(draw.choice([None, None, "relu", "gelu"])),
         )
+    monkeypatch.setattr(fused_backward, "options", options)
     monkeypatch.setattr(tiles, "ranked", lambda found, _=0: draw.choice([*found] or [(0, None)])[1])
     assert_matches_oracle(problem)
 

@@ -6,7 +6,7 @@ from support import assert_matches_oracle, torch_depthwise
 
 import fastdw
 from fastdw.backends import cuda
-from fastdw.backends.measuring import measured
+from fastdw.backends.measuring import measured, request
 from fastdw.bench.samples import make_problem, public_function, random_sample
 from fastdw.problem import Options
 
@@ -89,6 +89,45 @@ def test_the_forward_takes_the_statistics_of_its_output(
     sample = random_sample(problem)
     sample.bias.data += 1000
     output, moments = measured(lambda: public_function(problem, sample)(sample.input))
+    assert_are_moments(moments, output)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "channels_last", "options"),
+    [
+        (((3, 22, 17, 30), 3, 1, 1, 1, 1, 42), torch.float32, True, Options()),
+        (((3, 24, 15, 21), 3, 2, 1, 1, 1, 23), torch.float16, False, Options(residual=True)),
+        (((1, 24, 11, 19), 3, 1, 1, 1, 1, 248), torch.float16, True, Options(activation="relu")),
+    ],
+)
+def test_the_separable_forward_takes_them_too(
+    cuda_device, launches, geometry, dtype, channels_last, options
+):
+    problem = make_problem(
+        *geometry, dtype=dtype, channels_last=channels_last, device=cuda_device, options=options
+    )
+    sample = random_sample(problem)
+    with torch.no_grad():
+        sample.bias.data += 1000 * public_function(problem, sample)(sample.input).std()
+        output, moments = measured(lambda: public_function(problem, sample)(sample.input))
+        assert torch.equal(output, public_function(problem, sample)(sample.input))
+    assert {name for name, *_ in launches} == {"separable_forward"}
+    assert_are_moments(moments, output)
+
+
+def test_the_intermediate_of_two_steps_is_not_measured(cuda_device):
+    problem = make_problem((2, 22, 9, 9), 3, 1, 1, pointwise=300, device=cuda_device)
+    sample = random_sample(problem)
+
+    def convolve():
+        output = public_function(problem, sample)(sample.input)
+        assert (request.is_open, request.answer) == (True, None)
+        return output
+
+    assert measured(convolve)[1] is None
+
+
+def assert_are_moments(moments, output):
     count, mean, squares = moments.double().unbind(-1)
     variance, truth = torch.var_mean(output.double(), (0, 2, 3), correction=0)
     assert count.sum(1).tolist() == [output[:, 0].numel()] * output.shape[1]

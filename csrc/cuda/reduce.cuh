@@ -7,20 +7,21 @@ namespace fastdw {
 
 // Adds values over each kLanes neighbouring lanes of a warp; lane l gets the sum of value
 // l % kCount. Each exchange halves the values that a lane has left. Both counts are powers of two.
-template <int kLanes, int kCount>
+// With kStride, lanes that far apart are neighbours, and l stands for lane / kStride.
+template <int kLanes, int kStride = 1, int kCount>
 FASTDW_INLINE float fold_lanes(float (&values)[kCount]) {
   const int lane = thread_index() % 32;
   for_each_constant<5>([&](auto step) {
     constexpr int kApart = kCount >> (step.kValue + 1);
     for_each<kApart>([&](int i) {
-      const bool upper = lane & kApart;
+      const bool upper = lane & kApart * kStride;
       const float low = values[i], high = values[i + kApart];
-      values[i] = (upper ? high : low) + shuffle(upper ? low : high, lane ^ kApart);
+      values[i] = (upper ? high : low) + shuffle(upper ? low : high, lane ^ kApart * kStride);
     });
   });
 #pragma unroll
   for (int apart = kCount; apart < kLanes; apart *= 2)
-    values[0] += shuffle(values[0], lane ^ apart);
+    values[0] += shuffle(values[0], lane ^ apart * kStride);
   return values[0];
 }
 

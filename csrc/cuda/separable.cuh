@@ -2,11 +2,13 @@
 // A block takes a tile of pixels and all output channels, and walks over the input channels one
 // slice a step. Its threads convolve their patches into `middle` [pixel][channel], in shared
 // memory and rounded to the input dtype. Its warps then multiply that by the slice's pointwise
-// weights into sums that stay in registers. The next step's copies fly meanwhile.
-// Device memory sees the input and the output once, and the intermediate never.
+// weights into sums that stay in registers. The copies of the next one or two steps fly meanwhile.
+// With kWarpgroups there are two `middle`s, and one step's product runs while the next is
+// convolved. Device memory sees the input and the output once, and the intermediate never.
 #pragma once
 
 #include "pointwise.cuh"
+#include "pointwise_statistics.cuh"
 
 namespace fastdw {
 
@@ -14,121 +16,128 @@ struct SeparableParams {
   Tiling tiling;
   View input, output;
   Divisor tile_width, tile_height;  // In pixels.
-  int zero_bytes, stage_bytes;
+  int zero_bytes, stages, stage_bytes;
   int middle_offset;
-  // Each slice's depthwise filters and pointwise weights share a slot. With a slot for every
-  // slice they are fetched once; otherwise two slots take turns.
-  int slots, slots_offset, slot_bytes, filter_bytes;
+  // A slice's pointwise weights and, from filter_offset, its depthwise filters share a slot. With
+  // a slot for every slice they are fetched once; otherwise the slots take turns.
+  int slots, slots_offset, slot_bytes, filter_offset;
 };
 
-// C gives what Patch and Products need, and kDepth (intermediate channels a step).
-template <typename C>
-class Pointwise : public Products<C> {
- public:
-  using T = typename C::T;
-  // An odd number of 16-byte pieces, so that eight rows fall into different banks.
-  static constexpr int kPitch = C::kDepth * kSize<T> + kLine;
-  static_assert(kPitch % 32 == kLine);
+// One slice of one tile, and where its operands lie.
+struct SeparableStep {
+  int tile, slice = 0, stage = 0, slot = 0;
 
-  // Takes a patch's depthwise results.
-  struct Middle {
-    Shared first;
-    int row_pitch;
+  FASTDW_INLINE Shared input(const SeparableParams& p) const {
+    return shared_memory() + p.zero_bytes + stage * p.stage_bytes;
+  }
+  FASTDW_INLINE Shared weights(const SeparableParams& p) const {
+    return shared_memory() + p.slots_offset + slot * p.slot_bytes;
+  }
 
-    template <int kCount>
-    FASTDW_INLINE void write(int row, int column, const float (&values)[kCount]) const {
-      float rounded[kCount];
-      for_each<kCount>([&](int i) {
-        rounded[i] = kSame<T, f32> ? float_from_bits(round_tf32(values[i])) : values[i];
-      });
-      store_bits(opaque(first + row * row_pitch) + column * kPitch, narrow<T>(rounded));
-    }
-  };
-
-  FASTDW_INLINE void accumulate(Shared middle, Shared weights) {
-    const int lane = thread_index() % 32;
-    middle += (this->first_pixel() + lane % 16) * kPitch + lane / 16 * kLine;
-    weights += (this->first_output() + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * kLine;
-    for_each<C::kDepth * kSize<T> / 32>([&](int step) {
-      Bits<16> a[C::kTilesDown];
-      for_each<C::kTilesDown>(
-          [&](int m) { a[m] = load_matrices(middle + m * 16 * kPitch + step * 32); });
-      for_each<C::kTilesAcross>([&](int n) {
-        Bits<16> b = load_matrices(weights + n * 16 * kPitch + step * 32);
-        if constexpr (kSame<T, f32>) {
-          for_each<4>([&](int i) { b.word[i] = round_tf32(float_from_bits(b.word[i])); });
-        }
-        for_each<C::kTilesDown>([&](int m) {
-          multiply_matrices<T>(this->sums[m][n][0], a[m], b.word[0], b.word[1]);
-          multiply_matrices<T>(this->sums[m][n][1], a[m], b.word[2], b.word[3]);
-        });
-      });
-    });
+  FASTDW_INLINE void advance(const SeparableParams& p) {
+    if (++slice == p.tiling.slices.value) slice = 0, tile += p.tiling.parts;
+    if (++stage == p.stages) stage = 0;
+    if (++slot == p.slots) slot = 0;
   }
 };
 
+// C gives what Patch and Products need, and kDepth (intermediate channels a step).
+// With kMeasures, it also leaves the `moments` of its output for finish_moments.
 template <typename C>
 FASTDW_INLINE void separable_forward(const SeparableParams& p, In<C> input, In<C> depthwise_weight,
                                      In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias,
-                                     In<C> D, In<C> residual, Out<C> output) {
+                                     In<C> D, In<C> residual, Out<C> output, float* moments) {
   using T = typename C::T;
   using Rows = typename C::Rows;
   using Columns = typename C::Columns;
   using Input = Operand<typename C::SourceLayout, C::kVec, Rows, Columns>;
-  constexpr int kOutputs = Patch<C>::kOutputs, kPitch = Pointwise<C>::kPitch;
+  constexpr int kFilters = Patch<C>::kOutputs;
+  constexpr int kPixels = Products<C>::kPixels, kOutputs = Products<C>::kOutputs;
+  // A step's channels are one matrix with padded rows, or else panels, one after the other.
+  constexpr int kBytes = C::kWarpgroups ? kPanelRow : C::kDepth * kSize<T>;
+  constexpr int kPitch = C::kWarpgroups ? kPanelRow : kBytes + kLine;
+  constexpr int kMatrices = C::kDepth * kSize<T> / kBytes;
+  const auto column = [](int rows, u32 byte) {
+    return kMatrices == 1 ? byte : byte / kBytes * rows * kPitch + byte % kBytes;
+  };
   const Tiling& tiling = p.tiling;
   const int slices = tiling.slices.value;
-  const bool resident = p.slots >= slices;
-  const Shared shared = shared_memory();
 
-  const auto stage = [&](int turn) { return shared + p.zero_bytes + turn * p.stage_bytes; };
-  const auto slot = [&](int turn, int slice) {
-    return shared + p.slots_offset + (resident ? slice : turn) * p.slot_bytes;
+  SeparableStep ahead{block_index()}, step{block_index()};
+  const auto fetch = [&] {
+    if (ahead.tile < tiling.tiles) {
+      const Point tile = tiling.tile(ahead.tile, ahead.slice);
+      Input::template fetch<kRowsAtOnce>(p.input, ahead.input(p), input, tile);
+      if (p.slots != slices || ahead.tile == block_index()) {
+        const Shared to = ahead.weights(p);
+        Patch<C>::fetch_filters(tiling, to + p.filter_offset, depthwise_weight, D, tile);
+        fetch_weights<C, kOutputs, C::kDepth>(
+            pointwise_weight, p.output.shape.channel, tiling.extent.channel * kFilters,
+            ahead.slice * C::kDepth, [&](int output, int byte) {
+              return placed<kPitch>(to + Products<C>::row_of(output) * kPitch +
+                                    column(kOutputs, byte));
+            });
+      }
+    }
+    end_batch();
+    ahead.advance(p);
   };
-  const auto fetch = [&](int turn, int index, int slice) {
-    const Point tile = tiling.tile(index, slice);
-    Input::fetch(p.input, stage(turn), input, tile);
-    if (resident && index != block_index()) return;
-    Patch<C>::fetch_filters(tiling, slot(turn, slice), depthwise_weight, D, tile);
-    const Shared to = slot(turn, slice) + p.filter_bytes;
-    Products<C>::template fetch_weights<C::kDepth>(
-        pointwise_weight, p.output.shape.channel, tiling.extent.channel * kOutputs,
-        slice * C::kDepth, [&](int row, int bytes) { return to + row * kPitch + bytes; });
+  // After this, `step` has landed, and no warp still reads what it or the next fetch overwrites.
+  const auto begin_step = [&] {
+    p.stages == 2 ? wait_for_batches<0>() : wait_for_batches<1>();
+    if constexpr (C::kWarpgroups) show_to_warpgroups();
+    barrier();
   };
 
   const Point place = tiling.place();
-  const Shared middle = shared + p.middle_offset;
-  const int row_pitch = p.tile_width.value * kPitch;
-  const typename Pointwise<C>::Middle own{
-      middle + ((place.image * p.tile_height.value + place.row * Rows::kPatch) * row_pitch +
-                place.column * Columns::kPatch * kPitch + place.channel * kOutputs * kSize<T>),
-      row_pitch};
+  const Shared middle = shared_memory() + p.middle_offset;
+  const auto own = MiddleWriter<T, kPitch>::template at<C>(
+      p, place, middle + column(kPixels, place.channel * kFilters * kSize<T>));
+  int turn = 0;  // The offset of the `middle` in use.
+  Shared weights = 0;
+  const auto convolve = [&] {
+    weights = step.weights(p);
+    if constexpr (C::kWarpgroups) turn ^= kMatrices * kPixels * kPitch;
+    if (!C::kWarpgroups || step.tile < tiling.tiles) {
+      convolve_slice<C>(tiling, p.input, step.input(p), weights + p.filter_offset, depthwise_bias,
+                        tiling.tile(step.tile, step.slice), place,
+                        MiddleWriter<T, kPitch>{own.first + turn, own.row_pitch});
+    }
+    step.advance(p);
+  };
+  // Of the step that was convolved last.
+  const auto multiply = [&](Products<C>& products) {
+    for_each<kMatrices>([&](int i) {
+      products.template multiply<kBytes, kPitch>(middle + turn + column(kPixels, i * kBytes),
+                                                 weights + column(kOutputs, i * kBytes));
+    });
+  };
 
   C::SourceLayout::clear(p.zero_bytes);
-  fetch(0, block_index(), 0);
-  int turn = 0;
+#pragma unroll 1
+  for (int i = 1; i < p.stages; ++i) fetch();
+  if constexpr (C::kWarpgroups) begin_step(), fetch(), convolve();
+  PointwiseStatistics<C> statistics;
 #pragma unroll 1
   for (int index = block_index(); index < tiling.tiles; index += tiling.parts) {
-    Pointwise<C> pointwise;
-    pointwise.clear();
+    Products<C> products;
+    products.clear();
+    int left = slices;
 #pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice, turn ^= 1) {
-      // This step has landed, and no warp still reads `middle` or the other turn's buffers.
-      wait_for_copies();
-      barrier();
-      const bool last = slice + 1 == slices;
-      const int next = last ? index + tiling.parts : index;
-      if (next < tiling.tiles) fetch(turn ^ 1, next, last ? 0 : slice + 1);
-
-      convolve_slice<C>(tiling, p.input, stage(turn), slot(turn, slice), depthwise_bias,
-                        tiling.tile(index, slice), place, own);
-      barrier();
-      pointwise.accumulate(middle, slot(turn, slice) + p.filter_bytes);
-    }
+    do {
+      begin_step();
+      if constexpr (C::kWarpgroups) multiply(products);
+      fetch();
+      convolve();
+      if constexpr (!C::kWarpgroups) barrier(), multiply(products);
+      products.template wait<0>();
+    } while (--left);
     const Point corner = elements<1, OwnAxis<Rows>, OwnAxis<Columns>>(tiling.tile(index, 0));
-    pointwise.write(p, bias, residual, output, corner);
+    products.write(p, bias, residual, output, corner);
+    if constexpr (C::kMeasures) statistics.add(products);
     C::OwnedLayout::flush(p.output, output, corner);
   }
+  if constexpr (C::kMeasures) statistics.write(moments, p.output.shape.channel);
 }
 
 }  // namespace fastdw

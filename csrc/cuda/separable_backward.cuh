@@ -4,11 +4,14 @@
 //   2. on tensor cores, multiplies the output gradient by the pointwise weights, into
 //      `grad_middle`, and by `middle`, into the pointwise weights' gradient in registers;
 //   3. runs the depthwise backward on `grad_middle`.
+// With kOverlaps the first product joins step 1, where half of the warps start with it. That keeps
+// the tensor cores and the others busy together, but leaves the gradient's copies less time.
 // The output gradient, `middle` and `grad_middle` are [pixel][channel] over the same box of pixels.
 // Device memory sees the input, its gradient and the output's once; every slice reads the last.
 // Requires: the output gradient is channels last, and a forward window holds its patch of inputs.
 #pragma once
 
+#include "matrices.cuh"
 #include "patch.cuh"
 
 namespace fastdw {
@@ -30,18 +33,6 @@ class PointwiseBackward {
  public:
   using T = typename C::T;
   static constexpr int kPitch = C::kDepth * 2 + kLine, kGradPitch = C::kOutputs * 2 + kLine;
-
-  static FASTDW_INLINE void fetch_weights(Shared to, const T* weight, int outputs, int channels,
-                                          int first) {
-    constexpr int kPiece = C::kWeightCopyBytes / 2, kPieces = C::kDepth / kPiece;
-#pragma unroll 1
-    for (int item = thread_index(); item < C::kOutputs * kPieces; item += block_threads()) {
-      const int output = u32(item) / kPieces, channel = (item - output * kPieces) * kPiece;
-      copy_or_zero<C::kWeightCopyBytes>(to + output * kPitch + channel * 2,
-                                        weight + (i64(output) * channels + first + channel),
-                                        output < outputs && first + channel < channels);
-    }
-  }
 
   static FASTDW_INLINE void to_middle(Shared grad, Shared weights, Shared result, int pixels) {
     constexpr int kDown = C::kPixelTiles, kAcross = C::kDepthTiles;
@@ -73,7 +64,7 @@ class PointwiseBackward {
     const int lane = thread_index() % 32;
     grad += (lane % 8 + lane / 16 * 8) * kGradPitch + lane / 8 % 2 * kLine + first_output() * 2;
     middle += lane % 16 * kPitch + lane / 16 * kLine + first_channel() * 2;
-#pragma unroll 1
+#pragma unroll 2
     for (first += split() * 16; first < end; first += C::kSplits * 16) {
       const Shared rows = grad + first * kGradPitch;
       multiply(
@@ -111,15 +102,7 @@ class PointwiseBackward {
   // sums += rows(m) x sixteen rows of a [row][channel] matrix.
   template <int kDown, int kAcross, typename Rows>
   static FASTDW_INLINE void multiply(float (&sums)[kDown][kAcross][2][4], Rows rows, Shared right) {
-    Bits<16> a[kDown];
-    for_each<kDown>([&](int m) { a[m] = rows(m); });
-    for_each<kAcross>([&](int n) {
-      const Bits<16> b = load_matrices<4, true>(right + n * 32);
-      for_each<kDown>([&](int m) {
-        multiply_matrices<T>(sums[m][n][0], a[m], b.word[0], b.word[1]);
-        multiply_matrices<T>(sums[m][n][1], a[m], b.word[2], b.word[3]);
-      });
-    });
+    multiply_tiles<T>(sums, rows, [&](int n) { return load_matrices<4, true>(right + n * 32); });
   }
 
   float sums_[kOwnDown][kOwnAcross][2][4] = {};
@@ -150,7 +133,7 @@ struct Inner {
   }
 };
 
-// C also gives what Patch needs for the backward, and ForwardRows and ForwardColumns.
+// C also gives what Patch needs for the backward, ForwardRows, ForwardColumns and kOverlaps.
 template <typename C>
 FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> grad_output,
                                       In<C> input, In<C> depthwise_weight, In<C> pointwise_weight,
@@ -186,9 +169,11 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
   fill_zeros(middle, p.weights_offset - p.middle_offset, Team{thread_index(), block_threads()});
   barrier();
   Patch<C>::fetch_filters(tiling, stages + p.stage_bytes, depthwise_weight, nullptr, tile);
-  Pointwise::fetch_weights(weights, pointwise_weight, outputs, channels, slice * C::kDepth);
-  Input::fetch(p.input, stages, input, tile);
-  Grad::fetch(p.grad_output, shared, grad_output, tile);
+  fetch_weights<C, C::kOutputs, C::kDepth>(
+      pointwise_weight, outputs, channels, slice * C::kDepth,
+      [&](int output, int byte) { return weights + output * kPitch + byte; });
+  Input::template fetch<kRowsAtOnce>(p.input, stages, input, tile);
+  Grad::template fetch<kRowsAtOnce>(p.grad_output, shared, grad_output, tile);
   wait_for_copies();
   barrier();
   Patch<C> patch;
@@ -204,31 +189,45 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
   // Two batches of copies are in flight: the next input, and the next output gradient.
 #pragma unroll 1
   for (int index = part, stage = 0; index < tiling.tiles; stage = p.stage_bytes - stage) {
-    wait_for_batches<1>();
+    wait_for_batches<C::kOverlaps ? 0 : 1>();
     barrier();
     index += tiling.parts;
     const Point next = tiling.tile(index, slice);
-    if (index < tiling.tiles) Input::fetch(p.input, stages + (p.stage_bytes - stage), input, next);
+    if (index < tiling.tiles)
+      Input::template fetch<kRowsAtOnce>(p.input, stages + (p.stage_bytes - stage), input, next);
     end_batch();
     const bool has_work = tiling.has_work(tile, place);
     using Bounds = typename Middle::Bounds;
     const MiddleSink<T, Bounds, kPitch> sink{Bounds(p.grad_middle, tile, place), own,
                                              p.grad_middle.pitch.row};
-    if (has_work) {
-      patch.template forward<kIdentity, Down, Across>(Source(p.input, stages + stage, tile, place),
-                                                      zeros, sink);
-    } else if (place.channel < tiling.lanes) {
-      for_each<Down::kPatch * Across::kPatch>(
-          [&](int i) { sink.write(i / Across::kPatch, i % Across::kPatch, zeros); });
+    const auto convolve = [&] {
+      if (has_work) {
+        patch.template forward<kIdentity, Down, Across>(
+            Source(p.input, stages + stage, tile, place), zeros, sink);
+      } else if (place.channel < tiling.lanes) {
+        for_each<Down::kPatch * Across::kPatch>(
+            [&](int i) { sink.write(i / Across::kPatch, i % Across::kPatch, zeros); });
+      }
+    };
+    const auto multiply = [&] {
+      Pointwise::to_middle(grad, weights, shared + p.grad_middle.offset, p.pixels);
+    };
+    if constexpr (C::kOverlaps) {
+      // Warps four apart share a scheduler.
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) turn == thread_index() / 128 ? multiply() : convolve();
+    } else {
+      convolve();
     }
 
     wait_for_batches<1>();
     barrier();
-    Pointwise::to_middle(grad, weights, shared + p.grad_middle.offset, p.pixels);
+    if constexpr (!C::kOverlaps) multiply();
     pointwise.to_weights(grad, middle, p.first_owned, p.end_owned);
 
     barrier();
-    if (index < tiling.tiles) Grad::fetch(p.grad_output, shared, grad_output, next);
+    if (index < tiling.tiles)
+      Grad::template fetch<kRowsAtOnce>(p.grad_output, shared, grad_output, next);
     end_batch();
     if (has_work) {
       patch.backward(typename GradMiddle::Source(p.grad_middle, shared, tile, place),
@@ -241,6 +240,8 @@ FASTDW_INLINE void separable_backward(const SeparableBackwardParams& p, In<C> gr
   }
 
   pointwise.write(pointwise_partial, part, outputs, channels, slice * C::kDepth);
+  // There is no bias between the steps, and so the compiler can drop its sums.
+  for_each<kVec>([&](int i) { totals[i][kSums - 1] = 0.0f; });
   store_totals(tiling, totals, depthwise_partial);
 }
 

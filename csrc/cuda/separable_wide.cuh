@@ -1,7 +1,8 @@
-// Fused 16-bit depthwise + pointwise forward for many outputs, on Hopper, in either layout.
-// A block of two warpgroups takes up to 128 pixels. It first convolves all their channels, once,
+// Fused 16-bit depthwise + pointwise forward for many outputs, in either layout.
+// A block of eight warps takes up to 128 pixels. It first convolves all their channels, once,
 // into `middle`, which fills most of shared memory. It then takes 128 outputs at a time, and
 // streams their weights from L2 through a ring, in the memory that staged the input.
+// On Hopper two warpgroups multiply the panels; elsewhere each warp loads its fragments of them.
 #pragma once
 
 #include "pointwise.cuh"
@@ -17,31 +18,18 @@ struct WideParams {
   int middle_offset, panel_bytes, panels, ring_offset;
 };
 
-// Takes a patch's depthwise results.
-template <typename T>
-struct PanelSink {
-  Shared first;
-  int row_pitch;
-  bool exists;
-
-  template <int kCount>
-  FASTDW_INLINE void write(int row, int column, const float (&values)[kCount]) const {
-    const Shared to = opaque(first + row * row_pitch) + column * kPanelRow;
-    store_bits_if(exists, swizzled(to), narrow<T>(values));
-  }
-};
-
 // C gives what Patch and Products need, and kDepth (channels a step) and kRing (its stages).
 template <typename C>
 FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthwise_weight,
                                   In<C> pointwise_weight, In<C> bias, In<C> depthwise_bias, In<C> D,
-                                  In<C> residual, Out<C> output) {
+                                  In<C> residual, Out<C> output, float*) {
   using T = typename C::T;
   using Rows = typename C::Rows;
   using Columns = typename C::Columns;
   using Input = Operand<typename C::SourceLayout, C::kVec, Rows, Columns>;
   constexpr int kFilters = Patch<C>::kOutputs, kOutputs = Products<C>::kOutputs;
-  constexpr int kRingStage = kOutputs * kPanelRow, kAhead = C::kRing - 2;
+  // A warpgroup may still be reading the panel before the one that it has started.
+  constexpr int kRingStage = kOutputs * kPanelRow, kAhead = C::kRing - 1 - C::kWarpgroups;
   const Tiling& tiling = p.tiling;
   const Shared shared = shared_memory(), middle = shared + p.middle_offset;
   const Shared stages = shared + p.ring_offset, ring = stages;
@@ -50,12 +38,9 @@ FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthw
   const auto fetch = [&](int slice) {
     const Point tile = tiling.tile(block_index(), slice);
     const Shared stage = stages + slice % 2 * p.stage_bytes;
-    Input::fetch(p.input, stage, input, tile);
+    Input::template fetch<kRowsAtOnce>(p.input, stage, input, tile);
     Patch<C>::fetch_filters(tiling, stage + p.filter_offset, depthwise_weight, D, tile);
   };
-  const int pixel =
-      (place.image * p.tile_height.value + place.row * Rows::kPatch) * p.tile_width.value +
-      place.column * Columns::kPatch;
   C::SourceLayout::clear(p.zero_bytes);
   fetch(0);
 #pragma unroll 1
@@ -65,10 +50,12 @@ FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthw
     if (slice + 1 < tiling.slices.value) fetch(slice + 1);
     const Shared stage = stages + slice % 2 * p.stage_bytes;
     const int channel = slice * C::kDepth + place.channel * kFilters, panel = channel / 32;
-    const PanelSink<T> sink{middle + panel * p.panel_bytes + pixel * kPanelRow + channel % 32 * 2,
-                            p.tile_width.value * kPanelRow, panel < p.panels};
-    convolve_slice<C>(tiling, p.input, stage, stage + p.filter_offset, depthwise_bias,
-                      tiling.tile(block_index(), slice), place, sink);
+    const auto sink = MiddleWriter<T, kPanelRow>::template at<C>(
+        p, place, middle + panel * p.panel_bytes + channel % 32 * 2);
+    if (panel < p.panels) {
+      convolve_slice<C>(tiling, p.input, stage, stage + p.filter_offset, depthwise_bias,
+                        tiling.tile(block_index(), slice), place, sink);
+    }
   }
   barrier();
 
@@ -78,9 +65,11 @@ FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthw
     if (panel < p.panels && first < outputs) {
       const int depth = tiling.extent.channel * kFilters;
       const Shared to = ring + u32(panel) % C::kRing * kRingStage;
-      Products<C>::template fetch_weights<32>(
+      fetch_weights<C, kOutputs, 32>(
           pointwise_weight + i64(first) * depth, outputs - first, depth, panel * 32,
-          [&](int row, int bytes) { return swizzled(to + row * kPanelRow + bytes); });
+          [&](int output, int byte) {
+            return swizzled(to + Products<C>::row_of(output) * kPanelRow + byte);
+          });
     }
     end_batch();
   };
@@ -95,17 +84,16 @@ FASTDW_INLINE void separable_wide(const WideParams& p, In<C> input, In<C> depthw
     products.clear();
 #pragma unroll 1
     for (int panel = 0; panel < p.panels; ++panel) {
-      // This panel's weights have landed, and every warp has finished the last panel but one.
+      // This panel's weights have landed, and no warp still reads the stage that is filled next.
       wait_for_batches<kAhead - 1>();
-      show_to_warpgroups();
+      if constexpr (C::kWarpgroups) show_to_warpgroups();
       barrier();
-      multiply_panels<T>(products.sums[0],
-                         middle + panel * p.panel_bytes + thread_index() / 128 * 64 * kPanelRow,
-                         ring + u32(panel) % C::kRing * kRingStage);
+      products.template multiply<kPanelRow, kPanelRow>(middle + panel * p.panel_bytes,
+                                                       ring + u32(panel) % C::kRing * kRingStage);
       stream(corner.channel, panel + kAhead);
-      wait_for_panels<1>(products.sums[0]);
+      products.template wait<1>();
     }
-    wait_for_panels<0>(products.sums[0]);
+    products.template wait<0>();
     barrier();
     // Channels first, the results are gathered where the ring is.
     if constexpr (C::OwnedLayout::kChannelsLast) start_stream(corner.channel + kOutputs);

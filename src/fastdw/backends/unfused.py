@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from fastdw.backends.composed import composed
+from fastdw.backends.measuring import unmeasured
 from fastdw.backends.plan import Gradients, Plan, laid_out
 from fastdw.problem import Axis, Options, Problem
 
@@ -44,15 +45,14 @@ class Unfused(Plan):
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         first, middle_bias, second = self._steps(weights)
-        return self.pointwise.forward(
-            self.depthwise.forward(input, first, middle_bias), second, bias
-        )
+        middle = unmeasured(self.depthwise.forward, input, first, middle_bias)
+        return self.pointwise.forward(middle, second, bias)
 
     def forward_keeping(
         self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         first, middle_bias, second = self._steps(weights)
-        middle = self.depthwise.forward(input, first, middle_bias)
+        middle = unmeasured(self.depthwise.forward, input, first, middle_bias)
         return self.pointwise.forward_keeping(middle, second, bias)
 
     def backward(

@@ -3,11 +3,10 @@
 from functools import partial
 
 from fastdw.backends import reference, triton
-from fastdw.backends.cuda import depthwise, separable
+from fastdw.backends.cuda import depthwise, pointwise, separable
 from fastdw.backends.cuda.runtime import Runtime
 from fastdw.backends.cuda.search import Candidates
 from fastdw.backends.cuda.tiles import SHORTLIST_KERNELS
-from fastdw.backends.matmul import Matmul, gpu_pointwise
 from fastdw.backends.plan import Plan
 from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
@@ -16,12 +15,13 @@ from fastdw.problem import Problem
 def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
     ranks = range(SHORTLIST_KERNELS**2)
     if problem.pointwise:
-        steps = [Matmul(problem), *([] if forced else [reference.pointwise(problem)])]
-        second = gpu_pointwise(problem, forced)
+        steps = pointwise.plans(problem, runtime, forced)
+        second = steps[0]
         found = {"cuda": partial(separable.plan, problem, runtime, second)}
         found |= {f"fused {n}": partial(separable.plan, problem, runtime, second, n) for n in ranks}
         found |= {
-            f"wide {n}": partial(separable.plan, problem, runtime, second, n, True)
+            f"{variant} {n}": partial(separable.plan, problem, runtime, second, n, variant)
+            for variant in ("overlapped", "wide")
             for n in ranks[::SHORTLIST_KERNELS]
         }
         found |= {
@@ -36,5 +36,5 @@ def candidates(problem: Problem, runtime: Runtime, forced: bool) -> Candidates:
     return found
 
 
-def _unfused(problem: Problem, runtime: Runtime, pointwise: Plan) -> Plan:
-    return Unfused(problem, depthwise.plan(problem.depthwise, runtime), pointwise)
+def _unfused(problem: Problem, runtime: Runtime, second: Plan) -> Plan:
+    return Unfused(problem, depthwise.plan(problem.depthwise, runtime), second)

@@ -15,7 +15,7 @@ from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, lazy, unspill
 from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Extras, Needs
 from fastdw.backends.cuda.tiles import LINE
-from fastdw.backends.measuring import request
+from fastdw.backends.measuring import answer, is_requested
 from fastdw.backends.plan import Gradients, Plan, laid_out
 from fastdw.problem import PLAIN, Problem
 
@@ -48,10 +48,9 @@ class Depthwise(Plan):
             self._general.prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        if request.is_open and self._measuring and not torch.is_inference_mode_enabled():
+        if is_requested() and self._measuring:
             (run, parts), output = self._measuring, self.new_output(input)
-            moments = input.new_empty((output.shape[1], parts, 3), dtype=torch.float32)
-            request.answer = output, moments
+            moments = answer(output, parts)
         elif self._forward:
             run, output, moments = self._forward, self.new_output(input), None
         else:

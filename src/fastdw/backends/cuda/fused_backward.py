@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
 from fastdw.backends.cuda import patches, tiles
 from fastdw.backends.cuda.device import WARP, Device, ceil_div, round_up
-from fastdw.backends.cuda.fused import MATRIX, MAX_OUTPUTS, arranged, step_cycles
+from fastdw.backends.cuda.fused import (
+    MATRIX,
+    MAX_OUTPUTS,
+    arranged,
+    copying_cycles,
+    lane_cost,
+    step_cycles,
+)
 from fastdw.backends.cuda.patches import TILE_SLOTS, Patch
 from fastdw.backends.cuda.source import Config, Kernel, Launch
 from fastdw.backends.cuda.structs import SeparableBackwardParams
@@ -27,14 +35,21 @@ class Shares(NamedTuple):
     splits: int
 
 
-def options(problem: Problem, needs_input: bool, device: Device) -> Iterator[Option]:
+def options(
+    problem: Problem, needs_input: bool, device: Device, overlaps: bool = False
+) -> Iterator[Option]:
+    """With `overlaps`, half of the warps start on their products while the others convolve."""
     if not _fits(problem):
         return
     possible = [patch for patch in patches.candidates(problem, True, exact=False) if patch.vec <= 2]
-    for threads, depth in product(BLOCK_SIZES, DEPTHS):
+    for threads, depth in product(BLOCK_SIZES[overlaps:], DEPTHS):
         if round_up(problem.channels, depth) > 1.2 * round_up(problem.channels, MATRIX):
             continue
-        found = (_patch_options(problem, needs_input, device, threads, depth, p) for p in possible)
+        option = partial(_option, problem, needs_input, overlaps, device)
+        found = (
+            [*filter(None, map(partial(option, patch), _tiles(problem, patch, threads, depth)))]
+            for patch in possible
+        )
         for group in islice(filter(None, found), PATCHES):
             yield from group
 
@@ -73,17 +88,13 @@ def _shares(warps: int, outputs: int, depth: int) -> tuple[Shares, int, int]:
     return best, *tiles_of(best)
 
 
-def _patch_options(
-    problem: Problem, needs_input: bool, device: Device, threads: int, depth: int, patch: Patch
-) -> list[Option]:
+def _tiles(problem: Problem, patch: Patch, threads: int, depth: int) -> list[Tile]:
     lanes = depth // patch.vec
-    shapes = arranged(problem, patch, lanes, threads // lanes, threads)
-    found = (_option(problem, needs_input, device, patch, tile) for tile in shapes)
-    return [option for option in found if option]
+    return arranged(problem, patch, lanes, threads // lanes, threads)
 
 
 def _option(
-    problem: Problem, needs_input: bool, device: Device, patch: Patch, tile: Tile
+    problem: Problem, needs_input: bool, overlaps: bool, device: Device, patch: Patch, tile: Tile
 ) -> Option | None:
     warps, depth = tile.threads // WARP, tile.counts.channel * patch.vec
     shares, down, across = _shares(warps, problem.pointwise, depth)
@@ -143,6 +154,7 @@ def _option(
     cycles += product_cycles((pixel_tiles, depth_tiles)) * outputs / MATRIX
     steps = ceil_div(end_owned - first_owned, MATRIX * shares.splits)
     cycles += steps * warps * step_cycles(down, across)
+    cycles += (copying_cycles(problem, input) + copying_cycles(pixelwise, grad)) / resident
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
 
     config: Config = {
@@ -154,6 +166,7 @@ def _option(
         "OwnedLayout": grad_input.layout,
         "kNeedsInput": needs_input,
         "kNeedsWeight": True,
+        "kOverlaps": overlaps,
         "kDepth": depth,
         "kOutputs": outputs,
         "kWarps": warps,
@@ -181,7 +194,8 @@ def _option(
         *(input.zero_bytes, stage_bytes, middle_offset, weights_offset),
         *(pixels, first_owned, end_owned),
     )
-    return cost, Launch(kernel, tile.slices * parts, tile.threads, shared_bytes, params, parts)
+    launch = Launch(kernel, tile.slices * parts, tile.threads, shared_bytes, params, parts)
+    return cost * lane_cost(problem, patch), launch
 
 
 def pointwise_parts(launch: Launch) -> int:

@@ -1,38 +1,53 @@
 """The separable plan: one kernel for each pass where that pays, and two steps elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fastdw.backends.composed import composed
-from fastdw.backends.cuda import depthwise, fused, fused_backward, fused_wide, tiles, transpose
+from fastdw.backends.cuda import (
+    depthwise,
+    fused,
+    fused_backward,
+    fused_wide,
+    fusing,
+    tiles,
+    transpose,
+)
 from fastdw.backends.cuda.depthwise import Finish
+from fastdw.backends.cuda.device import Device
 from fastdw.backends.cuda.runtime import Runner, Runtime, aligned, unspilled
 from fastdw.backends.cuda.source import Launch
+from fastdw.backends.cuda.tiles import Option
 from fastdw.backends.matmul import convolution_uses_tf32
+from fastdw.backends.measuring import answer, is_requested
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
 
-# The most outputs at which the planner fuses, by `channels_last`. Beyond them the tiles shrink, and
-# the kernels' instructions take about as long as the passes over memory that they save.
-FORWARD_LIMIT = {False: 128, True: 256}
-BACKWARD_LIMIT = {False: 64, True: 128}
+# What a timed search can ask for.
+Variant = Literal["fused", "overlapped", "wide"]
+Options = Callable[[Device], Iterable[Option]]
 
 
 def plan(
-    problem: Problem, runtime: Runtime, pointwise: Plan, rank: int | None = None, wide: bool = False
+    problem: Problem,
+    runtime: Runtime,
+    pointwise: Plan,
+    rank: int | None = None,
+    variant: Variant = "fused",
 ) -> Plan:
-    inner = partial(Separable, runtime=runtime, pointwise=pointwise, rank=rank, wide=wide)
+    inner = partial(Separable, runtime=runtime, pointwise=pointwise, rank=rank, variant=variant)
     outer = ("input_activation", "residual", "activation")
     return composed(problem, inner, outer, ("input_activation",))
 
 
 class Separable(Unfused):
-    """Each pass is planned and compiled at its first use. `rank` is its place in the shortlist;
-    without one the limits apply."""
+    """Each pass is planned and compiled at its first use. `rank` is its place in the variant's
+    shortlist; without one the planner's rules apply."""
 
     def __init__(
         self,
@@ -40,33 +55,33 @@ class Separable(Unfused):
         runtime: Runtime,
         pointwise: Plan,
         rank: int | None = None,
-        wide: bool = False,
+        variant: Variant = "fused",
     ) -> None:
         super().__init__(problem, depthwise.plan(problem.depthwise, runtime), pointwise)
-        self._runtime, self._rank = runtime, rank
-        self._options = partial((fused_wide if wide else fused).options, problem)
-        self._fits = self._pays(FORWARD_LIMIT) and any(self._options(runtime.device))
-        self._fused: Runner | None = None
-        self._backwards: dict[bool, _Backward | None] = {}
+        self._runtime, self._rank, self._variant = runtime, rank, variant
+        self._fits = any(self._forwards(False, runtime.device))
+        self._loaded_forwards: dict[bool, tuple[Runner, int] | None] = {}
+        self._loaded_backwards: dict[bool, _Backward | None] = {}
         if self._fuses():
-            self.name = "cuda:wide" if wide else "cuda:fused"
+            self.name = "cuda:wide" if variant == "wide" else "cuda:fused"
 
     def prepare(self) -> None:
         if not all((self._forward(), self._backward(True))):
             super().prepare()
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        run = self._forward()
-        if run is None:
+        measuring = self._forward(True) if is_requested() and self._variant != "wide" else None
+        loaded = measuring or self._forward()
+        if loaded is None:
             return super().forward(input, weights, bias)
-        options, output = self.problem.options, self.new_output(input)
+        (run, parts), options, output = loaded, self.problem.options, self.new_output(input)
         reads = (
             *(aligned(input), aligned(weights[0]), aligned(weights[1]), bias),
             weights[2] if options.depthwise_bias else None,
             weights[2 + options.depthwise_bias] if options.D else None,
             aligned(weights[-1]) if options.residual else None,
         )
-        run(reads, (output,))
+        run(reads, (output, answer(output, parts) if measuring else None))
         return output
 
     def backward(
@@ -83,33 +98,44 @@ class Separable(Unfused):
         """Whether the forward is one kernel, options included."""
         return self._forward() is not None
 
-    def _pays(self, limit: dict[bool, int]) -> bool:
-        return self._rank is not None or self.problem.pointwise <= limit[self.problem.channels_last]
-
     def _fuses(self) -> bool:
         """Tensor cores have no true fp32, and the user may change the flag between calls."""
         return self._fits and (self.problem.dtype != torch.float32 or convolution_uses_tf32())
 
-    def _choose(self, options: partial) -> Launch | None:
+    def _choose(self, options: Options) -> Launch | None:
         return unspilled(
             lambda device: tiles.ranked(options(device), self._rank or 0), self._runtime
         )
 
-    def _forward(self) -> Runner | None:
+    def _forwards(self, measures: bool, device: Device) -> Iterator[Option]:
+        problem = self.problem
+        if self._variant == "wide":
+            return fused_wide.options(problem, device)
+        if self._rank is None:
+            return fusing.forwards(problem, device, measures)
+        return fused.options(problem, device, measures, self._variant == "overlapped")
+
+    def _backwards(self, needs_input: bool, device: Device) -> Iterator[Option]:
+        problem = self.problem
+        if self._rank is None:
+            return fusing.backwards(problem, needs_input, device)
+        return fused_backward.options(problem, needs_input, device, self._variant == "overlapped")
+
+    def _forward(self, measures: bool = False) -> tuple[Runner, int] | None:
+        """A runner, and the parts of its moments."""
         if not self._fuses():
             return None
-        if self._fused is None:
-            launch = self._choose(self._options)
-            self._fused = launch and self._runtime.load(launch)
-            self._fits = launch is not None
-        return self._fused
+        if measures not in self._loaded_forwards:
+            launch = self._choose(partial(self._forwards, measures))
+            self._loaded_forwards[measures] = launch and (self._runtime.load(launch), launch.parts)
+        return self._loaded_forwards[measures]
 
     def _backward(self, needs_input: bool) -> "_Backward | None":
-        if needs_input not in self._backwards:
-            options = partial(fused_backward.options, self.problem, needs_input)
-            launch = self._choose(options) if self._pays(BACKWARD_LIMIT) else None
-            self._backwards[needs_input] = launch and _Backward(self.problem, self._runtime, launch)
-        return self._backwards[needs_input]
+        if needs_input not in self._loaded_backwards:
+            launch = self._choose(partial(self._backwards, needs_input))
+            backward = launch and _Backward(self.problem, self._runtime, launch)
+            self._loaded_backwards[needs_input] = backward
+        return self._loaded_backwards[needs_input]
 
 
 class _Backward:

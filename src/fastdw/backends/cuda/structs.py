@@ -74,12 +74,13 @@ class SeparableParams(NamedTuple):
     tile_width: Divisor
     tile_height: Divisor
     zero_bytes: int
+    stages: int
     stage_bytes: int
     middle_offset: int
     slots: int
     slots_offset: int
     slot_bytes: int
-    filter_bytes: int
+    filter_offset: int
 
 
 class WideParams(NamedTuple):
