@@ -111,7 +111,8 @@ STAGES = {
     "quick": Stage(
         180,
         [f"{PYTHON} benchmarks/quick_suite.py {{out}}.jsonl"],
-        f"{PYTHON} benchmarks/quick_suite.py --help",
+        f"{PYTHON} benchmarks/quick_suite.py benchmarks/results/h100-quick-suite.jsonl "
+        "--chart {out}.png",
     ),
     "racecheck": sanitizer("racecheck"),
     "big": Stage(LONG, [f"{PYTEST} -m 'gpu and big'"], f"{PYTEST} -m 'gpu and big' --collect-only"),

@@ -107,6 +107,20 @@ def test_workspace_grows_no_faster_than_the_data(kernel, stride, channels_last):
     assert max(parts((1280, 96, 56, 56)), parts((128, 96, 177, 177))) <= 10 * usual
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dtype"),
+    [
+        ((16, 64, 512, 512), 3, "fp32"),
+        ((64, 8, 512, 512), (3, 1), "fp32"),
+        ((4, 32, 300, 640), 3, "bf16"),
+        ((8, 1536, 2048), 4, "bf16"),
+    ],
+)
+def test_a_channels_first_forward_takes_whole_rows(shape, kernel, dtype):
+    launch = planner.choose(make_problem(shape, kernel, dtype=DTYPES[dtype]), None, H100)
+    assert launch.params.tiling.tiles_across.value == 1
+
+
 def test_a_kernel_that_spills_is_planned_again():
     problem = make_problem((128, 96, 56, 56), 3, padding=1, dtype=torch.bfloat16)
     first = planner.choose(problem, None, H100).kernel

@@ -19,7 +19,7 @@ MAX_SPAN = 160
 MAX_PRODUCTS = 3600  # Unrolled instructions of one pass over a tile.
 MAX_WHOLE = 96  # Longer axes are never compiled in.
 # The cost model; see tiles.py.
-PRODUCT_CYCLES, READ_CYCLES, BAND_CYCLES = 1.5, 0.1, 1.0
+PRODUCT_CYCLES, READ_CYCLES, BAND_CYCLES = 1.0, 0.1, 1.0
 ITEM_SLOTS, PIXEL_BYTES, MEMORY_BYTES_PER_CYCLE = 8, 4, 15
 LATENCY_CYCLES, IDLE_WARPS = 1500, 4
 

@@ -16,9 +16,6 @@ from fastdw.problem import Problem
 
 BLOCK_SIZES = (128, 256)
 PATCHES = {"1-D": 1, "channels last": 5, "channels first": 3}  # How many are priced in full.
-# What a channels-last block of up to 128 threads costs beyond the model. On an H100 the larger
-# ones were 4 to 21% faster in most layers.
-SMALL_BLOCK_COST = 1.3
 IN_FLIGHT_BYTES = 48 * 1024  # Of one processor: twice its share of bandwidth x latency on an H100.
 LEAST_THREADS = 384  # Of one processor: bounds the shared memory that a patch may need.
 SLICE_BYTES = (64, 128, 256, 512)
@@ -133,6 +130,23 @@ def _tiles(problem: Problem, patch: Patch) -> Iterator[Tile]:
             yield Tile(extent, count, inner, round_up(math.prod(count), WARP))
 
 
+def _correction(problem: Problem, patch: Patch, tile: Tile) -> float:
+    """What a tile cost on an H100 beyond the model, in benchmarks/results/h100-sweep.txt."""
+    forward = not patch.rows.backward
+    if not problem.channels_last:
+        # Parts of rows never beat whole rows. From a width of 112 the model was 1.1 to 2.2x too
+        # hopeful about them, but its pick for a 1-D backward was within 3% of the best.
+        splits_rows = tile.counts.column < tile.extent.column
+        return 1.4 if splits_rows and (forward or problem.height.size > 1) else 1.0
+    # Larger blocks were 4 to 21% faster in most layers.
+    small_block = 1.3 if tile.threads <= 128 else 1.0
+    # The best 3x3 forward with two-byte stores was 13% behind the best with wider ones.
+    is_narrow = forward and problem.taps <= 9 and patch.filters * problem.dtype.itemsize == 2
+    # Of two tiles that the model rates alike the wider won by 5%, except in the 3x3 forwards.
+    tall = 1.0 if forward and problem.taps <= 9 else tile.counts.row**0.02
+    return small_block * (1.1 if is_narrow else 1.0) * tall
+
+
 def _option(
     problem: Problem,
     device: Device,
@@ -184,7 +198,7 @@ def _option(
     cycles += reads_input * owned.transfer_cycles() + writes * owned.transfer_cycles(result=True)
     cycles += (reads_input + (writes and not problem.channels_last)) * owned.access_cycles() / 2
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
-    cost *= SMALL_BLOCK_COST if problem.channels_last and tile.threads <= 128 else 1
+    cost *= _correction(problem, patch, tile)
 
     config = patch.config(problem) | {"SourceLayout": source.layout, "OwnedLayout": input.layout}
     config |= {"kBackward": needs is not None, "kNormalises": extras.normalises}
