@@ -70,7 +70,8 @@ def sweep(seconds: int, dtype: str, *layers: str) -> Stage:
 def warming(seconds: int, *arguments: str) -> Stage:
     """Fills the kernel cache for later stages. They share the GPU, so their times mean nothing."""
     command = f"env FASTDW_SEARCH_SECONDS=0 {FASTDW} bench --row-seconds 0.01 --output {{out}}"
-    commands = [f"{command}-{index}.json {each}" for index, each in enumerate(arguments)]
+    limit = f"--time-limit {seconds - 25}"
+    commands = [f"{command}-{index}.json {limit} {each}" for index, each in enumerate(arguments)]
     return Stage(seconds, commands, f"{command}.json {SMALL}")
 
 
