@@ -70,6 +70,8 @@ def describe(launch: Launch, problem: Problem, device: Device) -> tuple[str, boo
         f"{launch.shared_bytes // 1024:>4} KiB{blocks * launch.threads // WARP:>3} warps"
         f"{width:>3} B loads"
     )
+    if name == "separable_forward" and config["kWarpgroups"]:
+        operations = operations.partition("HGMMA")[2]  # Its first step has code of its own.
     if slots := main_loop(operations, config):
         input, output = math.prod(problem.input_shape), math.prod(problem.output_shape)
         owned = input if backward else math.prod(problem.depthwise.output_shape)

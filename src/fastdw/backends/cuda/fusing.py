@@ -14,9 +14,9 @@ FORWARD_LIMIT = {False: 128, True: 256}
 BACKWARD_LIMIT = {False: 64, True: 128}
 # The bytes that the unfused passes moved on an H100's processor, in the time that a fused kernel
 # took for one cycle of the model. The library's products are slow on NCHW planes of an odd size.
-# The forward's are cut by a tenth, the model's error, so that a close case stays fused.
-FORWARD_RATES = {"even planes": 6.5, "odd planes": 5.0}
-BACKWARD_RATES = {"even planes": 5.6, "odd planes": 3.2, "channels last": 4.5}
+# The forward's lie a little under their means, so that a close case stays fused.
+FORWARD_RATES = {"even planes": 6.8, "odd planes": 5.0}
+BACKWARD_RATES = {"even planes": 5.6, "odd planes": 3.2, "channels last": 4.2}
 LEAST_BYTES = 2**26  # Below this, launches count for more than those rates.
 
 
