@@ -122,7 +122,7 @@ def _blocks(problem: Problem, device: Device, measures: bool, grouped: bool) -> 
             warps = shared_out(threads, threads // lanes * patch.pixels, problem.pointwise, grouped)
             # The patch's registers are free again while the matrices are loaded.
             others = max(patch.registers(problem.channels_last), 4 * warps.tiles_down + 48)
-            moments = measures * 3 * ceil_div(warps.tiles_across, 2)
+            moments = measures * (3 * ceil_div(warps.tiles_across, 2) + 2 * warps.tiles_down)
             cap = device.register_cap(warps.registers + others + moments + 16)
             staged = patch.window * patch.vec * size * threads
             if cap and staged <= 48 * 1024:
