@@ -286,9 +286,13 @@ def test_what_is_fused():
     model = accelerate(Block())
     training = notes(model, X)
     assert training["dw"][0].startswith("cpu:") and training["dw"][0].endswith(" cpu:norm")
-    assert (training["dw"][1], training["bn"][1]) == ("with BatchNorm, ReLU", "in dw")
-    assert training["bn2"] == ("cpu:norm", "with residual")
-    assert training["pw"] == ("torch", "not depthwise")
+    assert training["dw"][1] == "with BatchNorm, ReLU, dense 1x1, BatchNorm, residual"
+    assert training["pw"] == training["bn2"] == (training["dw"][0], "in dw")
+    with torch.autocast("cpu"):
+        narrow = notes(model, X.bfloat16())
+    assert narrow["dw"][1] == "with BatchNorm, ReLU"
+    assert narrow["pw"] == ("torch", "not depthwise")
+    assert narrow["bn2"] == ("cpu:norm", "with residual")
     assert training["body.2"] == ("", "not called")
     assert notes(accelerate(MODELS["do"]()), X)["1"][1] == "with SiLU, dense 1x1"
     with torch.no_grad():

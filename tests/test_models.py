@@ -72,9 +72,11 @@ def test_xception_compiles_as_one_graph():
 
 def test_xception_fuses_its_units():
     found = notes(xception(small=True), torch.randn(2, 3, 32, 32))
-    assert found["block4.rep.1.conv1"][1] == "with LeadingReLU, dense 1x1"
-    assert found["block4.rep.2"] == ("cpu:norm", "with ReLU")
-    assert found["block4.rep.8"] == ("cpu:norm", "with residual")
+    unit = "dense 1x1, BatchNorm"
+    assert found["block4.rep.1.conv1"][1] == (
+        f"with LeadingReLU, {unit}, {f'ReLU, depthwise 3x3, {unit}, ' * 2}residual"
+    )
+    assert found["block4.rep.8"] == ("cpu:separable cpu:norm", "in block4.rep.1.conv1")
 
 
 @pytest.mark.parametrize("separable", [False, True])

@@ -359,5 +359,6 @@ def test_a_captured_step_replays():
 @pytest.mark.parametrize(("shape", "activation"), [((8, 32, 7, 7), "silu"), ((8, 3, 19, 19), None)])
 def test_sm_90_has_no_spills(shape, activation):
     norm = describe(Operands(make_data(shape, "bf16")), Settings(True, 0.1, 1e-5, activation))
-    for step in launches.MOMENTS, launches.FORWARD, launches.SUMS, launches.BACKWARD:
+    summed = launches.SUMMED_FORWARD, launches.SUMMED_SUMS, launches.SUMMED_BACKWARD
+    for step in launches.MOMENTS, launches.FORWARD, launches.SUMS, launches.BACKWARD, *summed:
         assert not compiler.build(launches.walk(step, norm, H100, activation).kernel, 90).spills

@@ -39,6 +39,7 @@ void bind_operator(py::module_& module, const char* name) {
         return new Operator(cpu::kernels_for(instruction_set), with_long_rows(geometry), fusion,
                             composer);
       }))
+      .def("measures", &Operator::measures)
       .def("forward",
            [](const Operator& self, const py::args& addresses) {
              const auto tensors = self.forward_tensors(in_turn(addresses));
@@ -69,7 +70,14 @@ void bind_options(py::module_& module) {
       .def(py::init([](int input, int middle, int output, bool middle_bias, bool residual) {
         return cpu::Fusion{Activation{input}, Activation{middle}, Activation{output}, middle_bias,
                            residual};
-      }));
+      }))
+      .def("in_series", [](cpu::Fusion fusion, bool bare, bool normalises, int pulled) {
+        fusion.bare = bare;
+        fusion.normalises = normalises;
+        fusion.pulls = true;
+        fusion.pulled = Activation{pulled};
+        return fusion;
+      });
   py::class_<cpu::Composer>(module, "CpuComposer")
       .def(py::init([](const std::string& instruction_set, int dtype, int parameter_dtype,
                        bool channels_last, Index groups, Index copies, Index channels, Index taps,

@@ -1,6 +1,6 @@
 #include "cpu/branches.h"
 
-#include "cpu/memory.h"
+#include "cpu/image.h"
 #include "cpu/sizes.h"
 #include "cpu/sums.h"
 #include "cpu/threads.h"
@@ -8,7 +8,10 @@
 namespace fastdw::cpu {
 namespace {
 
-constexpr Index kBandPixels = 224, kGroupChannels = 64;
+constexpr Index kBandPixels = 224;
+// Channels-last memory streams best in whole pixels, of which fewer fit the cache.
+constexpr Index kGroupChannels = 256, kWideBandPixels = 56;
+constexpr Index kSummedPixels = 384;  // In fp32.
 
 Index span(const Axis& axis) { return (axis.taps - 1) * axis.dilation + 1; }
 
@@ -26,12 +29,14 @@ class Branches::Ring {
         kernels_(owner.statistics_.kernels),
         rows_(std::min(owner.padded_rows_, owner.band_ * g_.height.stride + span(g_.height))),
         row_(owner.padded_columns_ * kernels_.lanes),
+        block_((rows_ * owner.padded_columns_ | 1) *
+               kernels_.lanes),  // Odd, as in `blockwise_view`.
         blocks_(ceil_div(owner.groups_.longest(), kernels_.lanes)),
-        data_(memory_.reserve(blocks_ * rows_ * row_)) {
-    std::fill_n(data_, blocks_ * rows_ * row_, 0.0f);
+        data_(memory_.reserve(blocks_ * block_)) {
+    std::fill_n(data_, blocks_ * block_, 0.0f);
   }
 
-  float* block(Index index) const { return data_ + index * rows_ * row_; }
+  float* block(Index index) const { return data_ + index * block_; }
   Index offset(Index row) const { return row % rows_ * row_; }
 
   // Padding, and all of a null tensor, reads as zeros.
@@ -65,7 +70,7 @@ class Branches::Ring {
     const auto inside = [&](Index row) { return offset(row + top) + g_.width.padding * lanes; };
     if (g_.channels_last || width >= lanes) {
       for (Index row = rows.begin; row < rows.end; ++row) {
-        transfer(row, 1, data_ + inside(row), rows_ * row_);
+        transfer(row, 1, data_ + inside(row), block_);
       }
       return;
     }
@@ -85,7 +90,7 @@ class Branches::Ring {
 
   const Geometry& g_;
   const Kernels& kernels_;
-  Index rows_, row_, blocks_;
+  Index rows_, row_, block_, blocks_;
   Buffer memory_, flat_;
   float* data_;
 };
@@ -96,7 +101,8 @@ Branches::Branches(const Statistics& statistics, const Geometry& g)
       counts_{taps(g), g.height.taps, g.width.taps},
       padded_rows_(padded_size(g.height)),
       padded_columns_(padded_size(g.width)),
-      band_(std::clamp<Index>(kBandPixels / g.width.out, 1, g.height.out)),
+      band_(std::clamp<Index>((g.channels_last ? kWideBandPixels : kBandPixels) / g.width.out, 1,
+                              g.height.out)),
       groups_{g.channels, 1, statistics.kernels.lanes},
       parts_{g.batch} {
   for (Index i = 0; i < counts_[0]; ++i) taps_.push_back({0, i / g.width.taps, i % g.width.taps});
@@ -121,18 +127,33 @@ std::vector<float> Branches::blocked(const float* values, Index rows) const {
 }
 
 template <class Collect>
-void Branches::sweep(void (*kernel)(const BranchRow&), const void* input, const float* weights,
-                     const float* coefficients, const void* grad_so_far, void* grad_input,
-                     Collect collect) const {
+void Branches::sweep(void (*kernel)(const BranchRow&, Prefetch&), const void* input,
+                     const float* weights, const float* coefficients, const void* grad_so_far,
+                     void* grad_input, Collect collect) const {
   const Index lanes = statistics_.kernels.lanes, count = taps_.size();
   const Axis &height = g_.height, &width = g_.width;
   const double cycles = double(statistics_.count) * g_.channels * count / lanes;
+  const bool is_3x3 = height.taps == 3 && width.taps == 3 && width.dilation == 1;
   parallel_for(parts_.parts * groups_.parts, threads_for(cycles), [&](Range share) {
     Ring source(*this);
     std::unique_ptr<Ring> grad(grad_input ? new Ring(*this) : nullptr);
     std::vector<Index> offsets(band_ * count);
     Buffer buffer;
-    float* sums = buffer.reserve(std::max<Index>(count, kBranches * kSums) * lanes);
+    const Index block_sums = std::max<Index>(count, kBranches * kSums) * lanes;
+    float* const sums = buffer.reserve(ceil_div(groups_.longest(), lanes) * block_sums);
+    Lookahead lookahead;
+    Index summed = 0;
+    const auto expect = [&](Index image, Range channels, Range padded) {
+      const Range rows = {std::max<Index>(padded.begin - height.padding, 0),
+                          std::min(padded.end - height.padding, height.size)};
+      for (const void* tensor : {input, grad_so_far, static_cast<const void*>(grad_input)}) {
+        if (!tensor || length(rows) <= 0) continue;
+        const Image whole = dense_image(statistics_.kernels, tensor, g_.dtype, g_.channels_last,
+                                        g_.channels, 1, height.size, width.size);
+        Window(statistics_.kernels, whole)
+            .expect({image, 0, rows, {0, width.size}, channels}, lookahead);
+      }
+    };
     for (Index item = share.begin; item < share.end; ++item) {
       const Index part = item / groups_.parts;
       const Range channels = groups_[item % groups_.parts], images = parts_[part];
@@ -144,6 +165,17 @@ void Branches::sweep(void (*kernel)(const BranchRow&), const void* input, const 
           source.read(input, image, channels, {staged, needed});
           if (grad) grad->read(grad_so_far, image, channels, {staged, needed});
           staged = needed;
+          if (band.end < height.out) {
+            expect(image, channels, {staged, staged + band_ * height.stride});
+          } else if (image + 1 < images.end) {
+            expect(image + 1, channels, {0, band_ * height.stride + span(height)});
+          }
+          const Index strips = length(band) * ceil_div(width.out, 7);
+          Prefetch& prefetch = lookahead.spread_over(strips * ceil_div(length(channels), lanes));
+          const bool starts = summed == 0;
+          summed += length(band) * width.out;
+          const bool ends =
+              summed >= kSummedPixels || (band.end == height.out && image + 1 == images.end);
           for (Index row = band.begin, i = 0; row < band.end; ++row) {
             for (const Tap& tap : taps_) {
               offsets[i++] = source.offset(row * height.stride + tap.row * height.dilation) +
@@ -153,13 +185,17 @@ void Branches::sweep(void (*kernel)(const BranchRow&), const void* input, const 
           for (Index c = channels.begin, block = 0; c < channels.end; c += lanes, ++block) {
             const float* own =
                 coefficients ? coefficients + c * kBranches * kCoefficients : nullptr;
+            float* const its_sums = sums + block * block_sums;
+            if (starts) std::fill_n(its_sums, block_sums, 0.0f);
             for (Index row = 0; row < length(band); ++row) {
               kernel({source.block(block), grad ? grad->block(block) : nullptr,
-                      &offsets[row * count], counts_, width.out, width.stride * lanes,
-                      weights + c * count, own, sums, row == 0});
+                      &offsets[row * count], counts_, is_3x3, width.out, width.stride * lanes,
+                      weights + c * count, own, its_sums, starts && row == 0},
+                     prefetch);
             }
-            collect(part, piece(channels, c, lanes), sums, length(band) * width.out);
+            if (ends) collect(part, piece(channels, c, lanes), its_sums, summed);
           }
+          if (ends) summed = 0;
           if (grad) grad->write(grad_input, image, channels, {first * height.stride, done});
         }
       }

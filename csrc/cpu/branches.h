@@ -38,10 +38,10 @@ class Branches {
   // Blocks of channels, each holding `rows` vectors, from floats in [row][channel] order.
   std::vector<float> blocked(const float* values, Index rows) const;
 
-  // Runs a kernel on every row. After each band of each block of channels it calls
+  // Runs a kernel on every row. After a few hundred outputs of a block of channels it calls
   // collect(part, channels, sums, outputs).
   template <class Collect>
-  void sweep(void (*kernel)(const BranchRow&), const void* input, const float* weights,
+  void sweep(void (*kernel)(const BranchRow&, Prefetch&), const void* input, const float* weights,
              const float* coefficients, const void* grad_so_far, void* grad_input,
              Collect collect) const;
 
@@ -50,7 +50,7 @@ class Branches {
   std::vector<Tap> taps_;
   Index counts_[kBranches];
   Index padded_rows_, padded_columns_;
-  Index band_;  // Output rows that share fp32 sums.
+  Index band_;  // Output rows that are staged together.
   Split groups_, parts_;
 };
 

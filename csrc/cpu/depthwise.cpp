@@ -1,6 +1,7 @@
 #include "cpu/depthwise.h"
 
-#include "cpu/sums.h"
+#include <optional>
+
 #include "cpu/threads.h"
 
 namespace fastdw::cpu {
@@ -16,8 +17,10 @@ constexpr Index kPlaneGroupFloats = 4 << 10;
 // A tile or slab of this many pixels pays for its halo and its partial sums.
 constexpr Index kLeastPixels = 256;
 
-// An upright tile takes this much of each row, or less if it is read again for an activation.
+// An upright tile takes this much of each row, or less if it is copied, or read again for an
+// activation.
 constexpr Index kBandFloats = 32 << 10;
+constexpr Index kCopiedBandFloats = 16 << 10;
 constexpr Index kActivatedBandFloats = 4 << 10;
 
 // The processor's own prefetcher follows this many runs of this many floats.
@@ -43,7 +46,11 @@ bool suits_upright(const Kernels& kernels, const Geometry& g, bool backward) {
 
 // Whether kernels should work on the tensors where they lie. The more taps read a block, the sooner
 // a compact copy pays.
-bool works_in_place(const Kernels& kernels, const Geometry& g) {
+bool works_in_place(const Kernels& kernels, const Geometry& g, const Fusion& fusion) {
+  // The input is then a matrix of whole blocks, whose columns must spread over the cache.
+  if (fusion.bare)
+    return can_work_in_place(kernels, g) && g.channels % kernels.lanes == 0 &&
+           (fusion.normalises || g.channels % 64 != 0);
   if (suits_upright(kernels, g, false)) return true;
   if (!can_work_in_place(kernels, g) || taps(g) > 25) return false;
   if (g.height.taps == 1) return true;
@@ -64,13 +71,11 @@ Depthwise::Depthwise(const Kernels& kernels, const Geometry& g, const Fusion& fu
     : kernels_(kernels),
       geometry_(g),
       fusion_(fusion),
-      in_place_(works_in_place(kernels, g)),
+      in_place_(works_in_place(kernels, g, fusion)),
       pixelwise_(!in_place_ && stages_pixelwise(g)),
       filters_(kernels, g, filter_dtype(g, fusion), in_place_),
-      forward_(kernels, g, false,
-               suits_upright(kernels, g, false) && fusion.input == Activation::kIdentity),
-      backward_(kernels, g, true,
-                suits_upright(kernels, g, true) && fusion.output == Activation::kIdentity) {}
+      forward_(kernels, g, false, suits_upright(kernels, g, false)),
+      backward_(kernels, g, true, suits_upright(kernels, g, true)) {}
 
 double Depthwise::cycles() const {
   const Geometry& g = geometry_;
@@ -121,8 +126,11 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
     const Index step = stencil.strip_step();
     const Index followed = stencil.height.targets_within(kMostStreams * g.height.dilation);
     if (!whole) tiles.rows.limit_to(std::min(std::min<Index>(limit, kShortStrip) * step, followed));
-    const bool plain = fusion_.input == Activation::kIdentity && fusion_.output == fusion_.input;
-    const Index room = (plain ? kBandFloats : kActivatedBandFloats) / channels;
+    const bool maps = fusion_.maps_input() || fusion_.output != Activation::kIdentity;
+    const Index room = (activated ? kCopiedBandFloats
+                        : maps    ? kActivatedBandFloats
+                                  : kBandFloats) /
+                       channels;
     tiles.columns.limit_to(std::min(room, kMostSlabPixels / tiles.rows.longest()));
   } else if (g.channels_last) {
     tiles.limit_window(stencil, kWindowFloats / (far || pixelwise_ ? 2 : 1) / channels);
@@ -139,6 +147,20 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
   return tiles;
 }
 
+// Tiles and slabs fix the order of the sums, so only the groups may depend on the thread count.
+Split Depthwise::slabs_of(Tiling& tiles, Index threads) const {
+  const Geometry& g = geometry_;
+  while (tiles.items() < kMostThreads && tiles.refine(kLeastPixels, g.channels)) {
+  }
+  const Split slabs =
+      plan_slabs(tiles.tiles(), tiles.groups.parts, ceil_div(kLeastPixels, tiles.tile_pixels()),
+                 std::max(kMostSlabPixels, 32 * taps(g)) / tiles.tile_pixels());
+  if (g.channels_last && slabs.parts * tiles.groups.units() < threads)
+    tiles.groups.unit = kLineBytes / element_size(g.dtype);
+  spread(tiles.groups, slabs.parts, threads, 1);
+  return slabs;
+}
+
 void Depthwise::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
   const Index threads = threads_for(cycles());
@@ -148,30 +170,38 @@ void Depthwise::forward(const ForwardTensors& t) const {
   Buffer buffer;
   float* const filters = filters_.pack(t.weights.filters, t.bias, buffer);
   const auto start = t.bias ? Stencil::Start::kBias : Stencil::Start::kZero;
+  const Neighbour before = Neighbour::before(kernels_, input_side(), fusion_, t.table);
 
-  Tiling tiles = tiling(forward_, far, fusion_.input != Activation::kIdentity);
-  if (!g.channels_last) spread(tiles.groups, tiles.tiles(), threads, 1);
-  tiles.spread(threads, 32, 1);
+  Tiling tiles = tiling(forward_, far, fusion_.maps_input());
+  if (!t.moments) {
+    if (!g.channels_last) spread(tiles.groups, tiles.tiles(), threads, 1);
+    tiles.spread(threads, 32, 1);
+  }
+  const Split slabs = t.moments ? slabs_of(tiles, threads) : single_slabs(tiles.tiles());
+  std::optional<Measure> measure;
+  if (t.moments) measure.emplace(kernels_, output_side(), slabs.parts);
   // Items follow the order of memory: a run of tiles goes by before the next group starts.
-  const Index run = g.channels_last ? 1 : tiles.tiles() / g.batch, groups = tiles.groups.parts;
-  const auto box_of = [&](Index item) {
+  const Index run = g.channels_last || measure ? 1 : tiles.tiles() / g.batch,
+              groups = tiles.groups.parts;
+  const auto box_of = [&](const SlabTile& place) {
+    const Index item = place.tile * groups + place.group;
     return tiles.box(item / run / groups * run + item % run, item / run % groups);
   };
 
-  parallel_for(tiles.items(), threads, [&](Range items) {
+  parallel_for(slabs.parts * groups, threads, [&](Range items) {
     Window source(kernels_, input_image(t.input)), target(kernels_, output_image(t.output)),
         kept(kernels_, output_image(t.preactivation));
     Sweeps sweeps;
-    for (Index item = items.begin; item < items.end; ++item) {
-      bool look_ahead = far && item + 1 < items.end;
-      filters_.for_chunks(box_of(item), g.channels, [&](Box box) {
-        const View& window = source.read_activated(forward_.window(box), fusion_.input);
+    for_slab_tiles(slabs, groups, items, [&](SlabTile now, const SlabTile* then) {
+      bool look_ahead = far && then;
+      filters_.for_chunks(box_of(now), g.channels, [&](Box box) {
+        const View window = before.read(source, forward_.window(box));
         for (; box.copy < g.multiplier; ++box.copy) {
           const View& result = target.open(box);
           const View& sums = t.preactivation ? kept.open(box) : result;
           forward_.convolve(sweeps, box, window, sums, filters_.view(filters, box), start);
           if (std::exchange(look_ahead, false)) {
-            const Box next = box_of(item + 1);
+            const Box next = box_of(*then);
             source.expect(forward_.window(next), sweeps.lookahead);
             target.expect(next, sweeps.lookahead);
             if (t.preactivation) kept.expect(next, sweeps.lookahead);
@@ -180,10 +210,12 @@ void Depthwise::forward(const ForwardTensors& t) const {
           activate(kernels_, fusion_.output, box, result, sums);
           kept.write();
           target.write();
+          if (measure) measure->add(target, box, now.slab, now.first);
         }
       });
-    }
+    });
   });
+  if (measure) measure->finish(t.moments);
 }
 
 void Depthwise::backward(const BackwardTensors& t) const {
@@ -192,16 +224,11 @@ void Depthwise::backward(const BackwardTensors& t) const {
   const bool far = looks_ahead(backward_, 2 * input_bytes(g) + output_bytes(g));
   advise_huge_pages(t.grad_input, input_bytes(g));
 
-  // Tiles and slabs fix the order of the sums, so only the groups may depend on the thread count.
   Tiling tiles = tiling(backward_, far, t.kept);
-  while (tiles.items() < kMostThreads && tiles.refine(kLeastPixels, g.channels)) {
-  }
-  const Split slabs =
-      plan_slabs(tiles.tiles(), tiles.groups.parts, ceil_div(kLeastPixels, tiles.tile_pixels()),
-                 std::max(kMostSlabPixels, 32 * taps(g)) / tiles.tile_pixels());
-  if (g.channels_last && slabs.parts * tiles.groups.units() < threads)
-    tiles.groups.unit = kLineBytes / element_size(g.dtype);
-  spread(tiles.groups, slabs.parts, threads, 1);
+  const Split slabs = slabs_of(tiles, threads);
+  Neighbour before = Neighbour::before(kernels_, input_side(), fusion_, t.table);
+  const Neighbour after = Neighbour::after(kernels_, output_side(), fusion_, t.pull);
+  before.reserve_sums(slabs.parts);
   const bool sums = t.grads.filters || t.grad_bias;
   Buffer filter_buffer, partial_buffer;
   float* const filters =
@@ -211,12 +238,13 @@ void Depthwise::backward(const BackwardTensors& t) const {
 
   parallel_for(slabs.parts * tiles.groups.parts, threads, [&](Range items) {
     Window source(kernels_, output_image(t.grad_output)), kept(kernels_, output_image(t.kept));
-    Gradients gradients(*this, t.input, filters, t.grad_input, t.grads.filters, t.grad_bias);
+    Gradients gradients(*this, t.input, before, filters, t.grad_input, t.grads.filters,
+                        t.grad_bias);
     for_slab_tiles(slabs, tiles.groups.parts, items, [&](SlabTile now, const SlabTile* then) {
       bool look_ahead = far && then;
       const auto window_of = [&](const Box& box) {
-        const View window = t.kept ? source.read_passed_back(box, fusion_.output, kept.read(box))
-                                   : source.read(box);
+        const View window =
+            t.kept ? after.read_passed_back(source, box, kept.read(box)) : source.read(box);
         if (std::exchange(look_ahead, false)) {
           const Box next = tiles.box(then->tile, then->group);
           source.expect(backward_.window(next), gradients.lookahead());
@@ -226,38 +254,40 @@ void Depthwise::backward(const BackwardTensors& t) const {
         return window;
       };
       gradients.add(tiles.box(now.tile, now.group), g.channels, partials + now.slab * slab_size,
-                    now.first, std::cref(window_of));
+                    now, std::cref(window_of));
     });
   });
   if (sums) filters_.unpack(partials, slabs.parts, t.grads.filters, t.grad_bias);
+  before.finish_sums(t.sums);
 }
 
-Depthwise::Gradients::Gradients(const Depthwise& depthwise, const void* input, float* filters,
-                                void* grad_input, bool weight, bool bias)
+Depthwise::Gradients::Gradients(const Depthwise& depthwise, const void* input,
+                                const Neighbour& before, float* filters, void* grad_input,
+                                bool weight, bool bias)
     : depthwise_(depthwise),
+      before_(before),
       filters_(filters),
       input_(grad_input),
       weight_(weight),
       bias_(bias),
-      reads_input_(weight || (grad_input && depthwise.fusion_.input != Activation::kIdentity)),
+      reads_input_(weight || (grad_input && !before.is_identity())),
       inputs_(depthwise.kernels_, depthwise.input_image(input)),
       target_(depthwise.kernels_, depthwise.input_image(grad_input)) {}
 
-void Depthwise::Gradients::add(const Box& tile, Index most, float* sums, bool first,
+void Depthwise::Gradients::add(const Box& tile, Index most, float* sums, SlabTile now,
                                const std::function<View(const Box&)>& window_of) {
   const Depthwise& d = depthwise_;
   const Kernels& kernels = d.kernels_;
-  const Activation activation = d.fusion_.input;
-  const bool activated = activation != Activation::kIdentity;
+  const bool activated = !before_.is_identity();
   d.filters_.for_chunks(tile, most, [&](Box box) {
     const View input = reads_input_ ? inputs_.read(box) : View{};
     const View values = weight_ && activated ? view_like(kernels, input, box, scratch_) : input;
-    if (weight_) activate(kernels, activation, box, values, input);
+    if (weight_) before_.apply(box, values, input);
     const View result = input_ ? target_.open(box) : View{};
-    for (; box.copy < d.geometry_.multiplier; ++box.copy) {
+    for (; box.copy < d.geometry_.multiplier && !d.fusion_.bare; ++box.copy) {
       const View window = window_of(d.backward_.window(box));
       const FilterView sum = weight_ || bias_ ? d.filters_.view(sums, box) : FilterView{};
-      if (first) std::fill_n(sum.data, blocks(kernels, box) * sum.block, 0.0f);
+      if (now.first) std::fill_n(sum.data, blocks(kernels, box) * sum.block, 0.0f);
       if (input_) {
         d.backward_.convolve(sweeps_, box, window, result, d.filters_.view(filters_, box),
                              box.copy ? Stencil::Start::kTarget : Stencil::Start::kZero);
@@ -269,7 +299,9 @@ void Depthwise::Gradients::add(const Box& tile, Index most, float* sums, bool fi
                    sum.data + taps(d.geometry_) * kernels.lanes, sum.block);
       }
     }
-    if (input_ && activated) pass_back(kernels, activation, box, result, input, result);
+    box.copy = 0;
+    if (input_)
+      before_.gate(box, result, input, d.fusion_.bare ? window_of(box) : result, now.slab);
     target_.write();
   });
 }
@@ -279,8 +311,10 @@ void Depthwise::Gradients::expect(const Box& tile, bool input_too, Lookahead& lo
   if (input_) target_.expect(tile, lookahead);
 }
 
-Depthwise::Worker::Worker(const Depthwise& depthwise, const void* input, float* filters)
+Depthwise::Worker::Worker(const Depthwise& depthwise, const void* input, const Neighbour& before,
+                          float* filters)
     : depthwise_(depthwise),
+      before_(before),
       filters_(filters),
       source_(depthwise.kernels_, depthwise.input_image(input)) {}
 
@@ -291,6 +325,11 @@ View Depthwise::Worker::convolve(const Box& box, const Box* next) {
     target.copy = 0;
     return d.forward_.window(target);
   };
+  if (d.fusion_.bare) {
+    const View matrix = before_.read(source_, box, matrix_view);
+    if (next) source_.expect(*next, lookahead());
+    return matrix;
+  }
   // The prefetches are shared with the pointwise step, in proportion to its cycles and these.
   const double cycles = taps(g) / 2.0 + 4.0 * g.height.stride * g.width.stride;
   const double share = cycles / (cycles + g.pointwise / 2.0) / length(box.channels);
@@ -299,8 +338,8 @@ View Depthwise::Worker::convolve(const Box& box, const Box* next) {
   d.filters_.for_chunks(box, d.chunk_channels(pixels(box)), [&](const Box& chunk) {
     View part = matrix;
     part.origin += chunk.channels.begin - box.channels.begin;
-    d.forward_.convolve(sweeps_, chunk, source_.read_activated(window_of(chunk), d.fusion_.input),
-                        part, d.filters_.view(filters_, chunk), start);
+    d.forward_.convolve(sweeps_, chunk, before_.read(source_, window_of(chunk)), part,
+                        d.filters_.view(filters_, chunk), start);
     if (next) source_.expect(window_of(*std::exchange(next, nullptr)), lookahead());
     sweeps_.run(d.kernels_, chunk, share * length(chunk.channels));
   });

@@ -4,12 +4,13 @@
 // channels-last tensor is used where it lies. Any other passes through cache-sized windows of fp32
 // blocks, which adds about four cycles a block on each side. The backward reads each tensor once: a
 // window of the output gradient gives the input, weight and bias gradients of one tile of the
-// input. Activations are applied to a window or a tile while it is in cache.
+// input. Neighbouring layers are applied to a window or a tile while it is in cache.
 #pragma once
 
 #include <functional>
 
-#include "cpu/fusion.h"
+#include "cpu/neighbours.h"
+#include "cpu/sums.h"
 #include "cpu/tiling.h"
 
 namespace fastdw::cpu {
@@ -18,6 +19,7 @@ class Depthwise {
  public:
   Depthwise(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
+  bool measures() const { return true; }
   void forward(const ForwardTensors& tensors) const;
   void backward(const BackwardTensors& tensors) const;
 
@@ -26,7 +28,7 @@ class Depthwise {
   // One thread's means to compute boxes of the output.
   class Worker {
    public:
-    Worker(const Depthwise& depthwise, const void* input, float* filters);
+    Worker(const Depthwise& depthwise, const void* input, const Neighbour& before, float* filters);
 
     // Returns a box as a matrix, before any activation of the middle. Meanwhile it starts to fetch
     // the input of the `next`, if any.
@@ -35,6 +37,7 @@ class Depthwise {
 
    private:
     const Depthwise& depthwise_;
+    const Neighbour& before_;
     float* const filters_;
     Window source_;
     Sweeps sweeps_;
@@ -45,18 +48,19 @@ class Depthwise {
   class Gradients {
    public:
     // `weight` and `bias` say which sums are wanted.
-    Gradients(const Depthwise& depthwise, const void* input, float* filters, void* grad_input,
-              bool weight, bool bias);
+    Gradients(const Depthwise& depthwise, const void* input, const Neighbour& before,
+              float* filters, void* grad_input, bool weight, bool bias);
 
     // Takes `most` channels at a time, and their output gradient from window_of(box). It adds to a
-    // slab's `sums`, which the `first` tile clears.
-    void add(const Box& tile, Index most, float* sums, bool first,
+    // slab's `sums`, which its first tile clears.
+    void add(const Box& tile, Index most, float* sums, SlabTile now,
              const std::function<View(const Box&)>& window_of);
     void expect(const Box& tile, bool input_too, Lookahead& lookahead) const;
     Lookahead& lookahead() { return sweeps_.lookahead; }
 
    private:
     const Depthwise& depthwise_;
+    const Neighbour& before_;
     float* const filters_;
     const bool input_, weight_, bias_, reads_input_;
     Window inputs_, target_;
@@ -64,6 +68,7 @@ class Depthwise {
     Buffer scratch_;
   };
 
+  Side input_side() const { return {geometry_.channels, 1, in_place_}; }
   const Filters& filters() const { return filters_; }
   const Stencil& forward_stencil() const { return forward_; }
   const Stencil& backward_stencil() const { return backward_; }
@@ -71,10 +76,12 @@ class Depthwise {
   double cycles() const;  // A rough cost of the forward.
 
  private:
+  Side output_side() const { return {geometry_.channels, geometry_.multiplier, in_place_}; }
   Image input_image(const void* data) const;
   Image output_image(const void* data) const;
   bool looks_ahead(const Stencil& stencil, Index bytes) const;
   Tiling tiling(const Stencil& stencil, bool far, bool activated) const;
+  Split slabs_of(Tiling& tiles, Index threads) const;
 
   const Kernels& kernels_;
   const Geometry geometry_;

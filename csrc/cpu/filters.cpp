@@ -13,6 +13,16 @@ Filters::Filters(const Kernels& kernels, const Geometry& g, Dtype weight_dtype, 
       taps_(taps(g)),
       copy_(round_up(g.channels, kernels.lanes) * (taps_ + 1)) {}
 
+Filters Filters::of_rows(const Kernels& kernels, Index channels, Index copies, Index rows,
+                         bool overlap) {
+  Geometry g = {Dtype::kFloat32, true, 1, channels, copies, 0, {}, {}};
+  g.height.taps = 1;
+  g.width.taps = rows;
+  Filters filters(kernels, g, g.dtype, overlap);
+  filters.by_rows_ = true;
+  return filters;
+}
+
 FilterView Filters::view(float* filters, const Box& box) const {
   const Index first = round_up(box.channels.begin, kernels_.lanes);
   return {filters + box.copy * copy_ + first * (taps_ + 1), kernels_.lanes * (taps_ + 1)};
@@ -35,7 +45,7 @@ void Filters::move(decltype(stage) direction, float* filters, Index slabs, const
   const auto move_taps = [&](const void* data, Dtype dtype, Box box, float* first, Index count) {
     box.columns = {0, count};
     direction(kernels_,
-              dense_image(kernels_, data, dtype, false, g.channels, g.multiplier, 1, count), box,
+              dense_image(kernels_, data, dtype, by_rows_, g.channels, g.multiplier, 1, count), box,
               {first, 0, lanes, lanes * (taps_ + 1)});
   };
   Split shares = channel_split(kernels_, g.channels, lanes);

@@ -18,6 +18,10 @@ class Filters {
   // then computed twice. It requires at least one whole block.
   Filters(const Kernels& kernels, const Geometry& geometry, Dtype weight_dtype, bool overlap);
 
+  // The same layout for an fp32 matrix with a column for each channel. Its rows are the taps.
+  static Filters of_rows(const Kernels& kernels, Index channels, Index copies, Index rows,
+                         bool overlap);
+
   Index size() const { return geometry_.multiplier * copy_; }
   FilterView view(float* filters, const Box& box) const;
 
@@ -48,6 +52,7 @@ class Filters {
   const Dtype weight_dtype_;
   const bool overlap_;
   const Index taps_, copy_;
+  bool by_rows_ = false;
 };
 
 // Channels, cut so that a last partial block stays with the whole one that it may overlap.

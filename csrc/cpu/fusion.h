@@ -9,7 +9,13 @@ namespace fastdw::cpu {
 struct Fusion {
   Activation input{}, middle{}, output{};
   bool middle_bias = false, residual = false;
-  bool composed = false;  // The filters come from W and D, and reach the kernels in fp32.
+  bool composed = false;    // The filters come from W and D, and reach the kernels in fp32.
+  bool bare = false;        // There is a pointwise step alone, and no filters.
+  bool normalises = false;  // A BatchNorm comes before the input's activation.
+  bool pulls = false;       // The backward starts after a BatchNorm and its `pulled` activation.
+  Activation pulled{};
+
+  constexpr bool maps_input() const { return normalises || input != Activation::kIdentity; }
 };
 
 constexpr Dtype filter_dtype(const Geometry& g, const Fusion& fusion) {
@@ -26,6 +32,8 @@ struct ForwardTensors {
   Parameters weights;
   const void *residual, *bias;
   void *output, *preactivation;
+  const void* table;  // Where the problem `normalises`.
+  void* moments;      // Of the output.
 };
 
 struct BackwardTensors {
@@ -36,6 +44,11 @@ struct BackwardTensors {
   void* grad_bias;
   const void* kept;  // Without it, `grad_output` has already passed the final activation.
   void* grad_residual;
+  // Where the problem `normalises`, the input's gradient is that of the BatchNorm's output, and the
+  // sums are those that its backward takes.
+  const void* table;
+  void* sums;
+  const void* pull;  // Where it `pulls`. What is `kept` is then its output.
 };
 
 }  // namespace fastdw::cpu

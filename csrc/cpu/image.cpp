@@ -34,20 +34,17 @@ void transfer(const Kernels& kernels, void (*kernel)(const Transfer&), const Ima
 // The kernel runs along the target's memory, and through several rows where no view has gaps.
 void map(const Kernels& kernels, MapKernel kernel, const Box& box, const View& target,
          const View& source, const View& other) {
-  if (pixels(box) == 0) return;
-  const Index columns = length(box.columns), count = blocks(kernels, box);
-  const auto gapless = [&](const View& view) { return view.row == columns * view.column; };
-  const Index rows = gapless(target) && gapless(source) && gapless(other) ? length(box.rows) : 1;
+  const Index count = blocks(kernels, box);
   const bool along_blocks = target.block == kernels.lanes && count > 2;
-  for (Index y = box.rows.begin; y < box.rows.end; y += rows) {
+  for_pixel_runs(box, {target, source, other}, [&](Index y, Index pixels) {
     const auto operand = [&](const View& view) -> Operand {
       float* const data = view.at(y, box.columns.begin);
       if (along_blocks) return {data, view.column, view.block, 0};
       return {data, view.block, view.column, 0};
     };
-    kernel({operand(target), operand(source), operand(other), along_blocks ? rows * columns : count,
-            along_blocks ? count : rows * columns});
-  }
+    kernel({operand(target), operand(source), operand(other), along_blocks ? pixels : count,
+            along_blocks ? count : pixels});
+  });
 }
 
 }  // namespace
@@ -129,23 +126,13 @@ const View& Window::read(const Box& box, Layout layout) {
   return view_;
 }
 
-const View& Window::read_activated(const Box& box, Activation activation) {
-  read(box);
-  if (activation == Activation::kIdentity) return view_;
-  const View values = detach();
-  activate(kernels_, activation, box, view_, values);
-  return view_;
+const View& Window::detach() {
+  return staged_ ? view_ : view_ = view_like(kernels_, view_, box_, scratch_);
 }
 
-const View& Window::read_passed_back(const Box& box, Activation activation, const View& at) {
-  read(box);
-  const View values = detach();
-  pass_back(kernels_, activation, box, view_, at, values);
+const View& Window::as_written() {
+  if (image_.dtype != Dtype::kFloat32) stage(kernels_, image_, box_, view_);
   return view_;
-}
-
-View Window::detach() {
-  return staged_ ? view_ : std::exchange(view_, view_like(kernels_, view_, box_, scratch_));
 }
 
 void Window::expect(Box box, Lookahead& lookahead) const {

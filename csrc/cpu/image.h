@@ -38,6 +38,16 @@ constexpr Index blocks(const Kernels& kernels, const Box& box) {
 }
 constexpr Index pixels(const Box& box) { return length(box.rows) * length(box.columns); }
 
+// Calls body(y, pixels) on each row of a box, or once if none of the views has gaps between rows.
+template <class Body>
+void for_pixel_runs(const Box& box, std::initializer_list<View> views, Body body) {
+  if (pixels(box) == 0) return;
+  const Index columns = length(box.columns);
+  const auto gapless = [&](const View& view) { return view.row == columns * view.column; };
+  const Index rows = std::all_of(views.begin(), views.end(), gapless) ? length(box.rows) : 1;
+  for (Index y = box.rows.begin; y < box.rows.end; y += rows) body(y, rows * columns);
+}
+
 // A dense tensor of `channels * copies` channels. A filter is one too: its taps are the pixels.
 Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool channels_last,
                   Index channels, Index copies, Index height, Index width, bool in_place = false,
@@ -77,18 +87,15 @@ class Window {
   const View& open(const Box& box, Layout layout = nullptr);
   // Opens the box, with the image's values in it.
   const View& read(const Box& box, Layout layout = nullptr);
-  // The same, with the values put through an activation, or back through it.
-  const View& read_activated(const Box& box, Activation activation);
-  const View& read_passed_back(const Box& box, Activation activation, const View& at);
-  void write();  // Puts the open box's values, if any, into the image.
+  // Moves an open view off the image's own memory, without its values.
+  const View& detach();
+  void write();              // Puts the open box's values, if any, into the image.
+  const View& as_written();  // Those values, as the image's dtype has rounded them.
 
   // Adds a box to be opened later, less the rows that it shares with the open one.
   void expect(Box box, Lookahead& lookahead) const;
 
  private:
-  // Moves an open view off the image's own memory, and returns the one that it was.
-  View detach();
-
   const Kernels& kernels_;
   const Image image_;
   Buffer scratch_;

@@ -6,13 +6,16 @@ namespace fastdw::cpu {
 
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const NormKernels kNormKernels;
+}  // namespace avx512
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const NormKernels kNormKernels;
+}  // namespace avx2
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const NormKernels kNormKernels;
+}  // namespace baseline
 
 namespace {
 
@@ -51,6 +54,14 @@ const Kernels& kernels_for(const std::string& name) {
     if (name == build.name) return *build.kernels;
   }
   throw std::invalid_argument("this processor cannot run a build named " + name);
+}
+
+const NormKernels& norm_kernels_beside([[maybe_unused]] const Kernels& kernels) {
+#ifdef FASTDW_X86
+  if (kernels.lanes == 16) return avx512::kNormKernels;
+  if (kernels.lanes == 8) return avx2::kNormKernels;
+#endif
+  return baseline::kNormKernels;
 }
 
 }  // namespace fastdw::cpu

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/norm_kernels.h"
 
 namespace fastdw::cpu {
 
@@ -13,5 +13,7 @@ std::vector<std::string> instruction_sets();
 
 // Throws std::invalid_argument unless `instruction_sets` lists the name.
 const Kernels& kernels_for(const std::string& name);
+
+const NormKernels& norm_kernels_beside(const Kernels& kernels);
 
 }  // namespace fastdw::cpu

@@ -147,6 +147,7 @@ void Norm::forward(const void* input, const void* residual, const NormTensors& t
   Buffer own_table;
   if (!table) table = own_table.reserve(kTableRows * channels);
   statistics_.finish(training_ ? totals.data() : nullptr, tensors, table);
+  if (!output) return;
   whole.residual = residual;
   whole.result = output;
   whole.activation = activation_;
@@ -155,12 +156,14 @@ void Norm::forward(const void* input, const void* residual, const NormTensors& t
 
 void Norm::backward(const void* grad_output, const void* input, const void* residual,
                     const float* table, void* grad_input, void* grad_residual, void* grad_weight,
-                    void* grad_bias) const {
+                    void* grad_bias, const float* sums, float* pull) const {
   const Index channels = statistics_.channels;
   std::vector<float> own = coefficients(table);
   Stretch whole = {input, residual, grad_output, grad_residual, 0, 0, activation_, {}, {}, 0};
   if (training_ || residual || grad_weight || grad_bias) {
-    const std::vector<Totals> totals = run(NormPass::kSums, whole, own);
+    std::vector<Totals> totals =
+        sums ? std::vector<Totals>(channels) : run(NormPass::kSums, whole, own);
+    for (Index c = 0; sums && c < channels; ++c) totals[c] = {sums[c], sums[channels + c]};
     std::vector<float> to_weight(channels), to_bias(channels);
     for (Index c = 0; c < channels; ++c) {
       to_weight[c] = statistics_.pull(table, c, totals[c], &own[c], channels);
@@ -169,7 +172,12 @@ void Norm::backward(const void* grad_output, const void* input, const void* resi
     statistics_.write(grad_weight, std::move(to_weight), statistics_.parameters);
     statistics_.write(grad_bias, std::move(to_bias), statistics_.parameters);
   }
+  if (pull) {
+    std::copy_n(table, kTableRows * channels, pull);
+    std::copy_n(&own[kOffset * channels], 2 * channels, pull + kOffsetRow * channels);
+  }
   if (!grad_input) return;
+  if (sums) whole.activation = Activation::kIdentity;
   if (residual) {
     whole.residual = nullptr;
     whole.grad = grad_residual;

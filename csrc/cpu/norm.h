@@ -16,14 +16,15 @@ class Norm {
   Norm(const Statistics& statistics, Dtype dtype, Index plane, bool training,
        Activation activation);
 
-  // `moments` is null, or [channel][parts][count, mean, M2]. `table` may be null.
+  // `moments` is null, or [channel][parts][count, mean, M2]. `table` or `output` may be null.
   void forward(const void* input, const void* residual, const NormTensors& tensors,
                const float* moments, Index parts, void* output, float* table) const;
 
   // `grad_residual` comes with `residual`. The other gradients may be null.
+  // With `sums`, `grad_output` has already passed the activation. `pull` may be null.
   void backward(const void* grad_output, const void* input, const void* residual,
                 const float* table, void* grad_input, void* grad_residual, void* grad_weight,
-                void* grad_bias) const;
+                void* grad_bias, const float* sums, float* pull) const;
 
  private:
   // Runs a pass on the tensors of `whole`. Returns each channel's totals, if the pass has any.

@@ -64,9 +64,9 @@ void bind_cpu_norm(py::module_& module) {
              self.forward(a[0], a[1], a.norm(2), a[7], parts, a[8], a[9]);
            })
       .def("backward", [](const Norm& self, const py::args& arguments) {
-        const Addresses<8> a(arguments);
+        const Addresses<10> a(arguments);
         const py::gil_scoped_release release;
-        self.backward(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+        self.backward(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
       });
   py::class_<Branches>(module, "CpuBranches")
       .def(py::init<const Statistics&, const Geometry&>())

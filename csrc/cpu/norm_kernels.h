@@ -5,6 +5,10 @@
 
 namespace fastdw::cpu {
 
+// The rows of a normalisation's table; see fastdw.norm.problem. A *pull* has two more.
+enum TableRow { kMeanRow, kVarianceRow, kScaleRow, kBiasRow, kTableRows };
+enum PullRow { kOffsetRow = kTableRows, kSlopeRow, kPullRows };
+
 // What is known of a channel: z = (x - centre) * factor + shift, and the input's gradient is
 // factor * g - offset - slope * (x - centre), where g is the gradient of z.
 enum Coefficient { kCentre, kFactor, kShift, kOffset, kSlope, kCoefficients };
@@ -34,6 +38,18 @@ enum class NormPass {
 };
 constexpr int kNormPasses = 5;
 
+// A run of pixels of some blocks. Each block has a vector for each row of the table, and each Sum.
+struct Channelwise {
+  Operand target, source, grad;
+  Index pixels, blocks;
+  const float* table;
+  float* sums;
+  Index table_block, sums_block;
+  Index ahead;  // The pixels to fetch in advance.
+};
+
+using ChannelwiseKernel = void (*)(const Channelwise&);
+
 constexpr int kBranches = 3;
 
 // One output row of ACNet's branches, for one block of channels. Every float here is a block.
@@ -42,18 +58,23 @@ struct BranchRow {
   float* grad;           // Laid out as `source`. May be null.
   const Index* offsets;  // Where each tap of each branch lies for the first column.
   const Index* taps;     // Of each branch.
+  bool is_3x3;           // And undilated along a row.
   Index columns, step;
   const float* weights;       // By tap.
   const float* coefficients;  // By branch, then Coefficient.
   float* sums;                // Moments by branch, then Sum; gradients by tap.
-  bool first;                 // Whether the sums start here.
+  bool first;                 // Whether the sums are still zero, and a pivot is to be chosen.
 };
 
 struct NormKernels {
   void (*passes[kNormPasses][3][2])(const Stretch&);  // By Dtype, then by columns or planes.
-  void (*branch_moments)(const BranchRow&);
+  ChannelwiseKernel normalise[kActivations];          // target = activation(z)
+  ChannelwiseKernel gate[kActivations];               // target = g, which is also added up
+  ChannelwiseKernel pull[kActivations];               // target = the gradient of the source
+  ChannelwiseKernel measure;
+  void (*branch_moments)(const BranchRow&, Prefetch&);
   // A branch's output y has the gradient -offset - slope * (y - centre).
-  void (*branch_gradients)(const BranchRow&);
+  void (*branch_gradients)(const BranchRow&, Prefetch&);
 };
 
 }  // namespace fastdw::cpu

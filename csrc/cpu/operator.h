@@ -21,13 +21,23 @@ class Operator {
   // Each call of next() gives an address, in the order of the fields of `ForwardTensors`.
   template <class Next>
   ForwardTensors forward_tensors(Next next) const {
-    return {next(), parameters(next), fusion_.residual ? next() : nullptr, next(), next(), next()};
+    return {next(),
+            parameters(next),
+            fusion_.residual ? next() : nullptr,
+            next(),
+            next(),
+            next(),
+            next(),
+            next()};
   }
 
   template <class Next>
   BackwardTensors backward_tensors(Next next) const {
-    return {next(), next(), parameters(next), next(), parameters(next), next(), next(), next()};
+    return {next(), next(), parameters(next), next(), parameters(next), next(), next(),
+            next(), next(), next(),           next()};
   }
+
+  bool measures() const { return convolution_.measures(); }
 
   void forward(ForwardTensors t) const {
     Buffer filters;
@@ -51,8 +61,8 @@ class Operator {
  private:
   template <class Next>
   Parameters parameters(Next& next) const {
-    return {next(), separable_ ? next() : nullptr, fusion_.middle_bias ? next() : nullptr,
-            composer_ ? next() : nullptr};
+    return {fusion_.bare ? nullptr : next(), separable_ ? next() : nullptr,
+            fusion_.middle_bias ? next() : nullptr, composer_ ? next() : nullptr};
   }
 
   float* room(Buffer& buffer) const { return buffer.reserve(composer_->weights()); }

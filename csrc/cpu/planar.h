@@ -17,6 +17,7 @@ class Planar {
 
   Planar(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
+  bool measures() const { return false; }
   void forward(const ForwardTensors& tensors) const;
   void backward(const BackwardTensors& tensors) const;
 

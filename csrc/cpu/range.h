@@ -31,6 +31,10 @@ struct Split {
   void limit_to(Index most) {
     parts = most >= size ? 1 : ceil_div(units(), std::max<Index>(1, most / unit));
   }
+  // Adds a few parts, so that they divide among the usual numbers of threads.
+  void even_out() {
+    parts = std::min(units(), round_up(parts, parts > 16 ? 4 : parts > 2 ? 2 : 1));
+  }
   Range operator[](Index part) const {
     if (parts == 1) return {0, size};
     const Index count = units();

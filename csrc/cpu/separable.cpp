@@ -16,7 +16,8 @@ Separable::Separable(const Kernels& kernels, const Geometry& geometry, const Fus
       geometry_(geometry),
       fusion_(fusion),
       depthwise_(kernels, geometry, fusion) {
-  if (PlanarSeparable::suits(kernels, geometry)) planar_.emplace(kernels, geometry, fusion);
+  if (!fusion.bare && !fusion.normalises && PlanarSeparable::suits(kernels, geometry))
+    planar_.emplace(kernels, geometry, fusion);
 }
 
 double Separable::cycles() const {
@@ -35,10 +36,10 @@ bool Separable::outputs_in_place() const {
   return g.dtype == Dtype::kFloat32 && g.channels_last && g.pointwise % kernels_.lanes == 0;
 }
 
-Index Separable::tile_pixels(Index channels) const {
+Index Separable::tile_pixels(Index channels, bool pulls) const {
   const Geometry& g = geometry_;
-  // Planes are staged with their halo, which larger tiles repeat less.
-  const Index room = kTileFloats * (g.channels_last ? 1 : 2);
+  // Planes are staged with their halo, which larger tiles repeat less. A pull reads more.
+  const Index room = kTileFloats * (g.channels_last ? 1 : 2) / (pulls ? 2 : 1);
   return std::max(std::min(kWeightPixels, g.pointwise),
                   ceil_div(room, channels * (1 + inputs_per_output()) + g.pointwise));
 }
@@ -74,9 +75,18 @@ void Separable::forward(const ForwardTensors& t) const {
   chunks.limit_to(kDepth);
   Tiling tiles(g.batch, depthwise_.forward_stencil(),
                {g.pointwise, 1, panel_width(kernels_, g.pointwise)});
-  tiles.limit_pixels(tile_pixels(chunks.longest()));
-  tiles.spread(threads, kWeightPixels / 2, 128);
-  tiles.spread(threads, 12, 64);
+  tiles.limit_pixels(tile_pixels(chunks.longest(), false));
+  Split slabs = plan_slabs(tiles.tiles(), 1, 1, kMostSlabPixels / tiles.tile_pixels());
+  std::optional<Measure> measure;
+  if (t.moments) {  // Tiles then fix the order of sums, and cannot follow the thread count.
+    spread(tiles.groups, slabs.parts, threads, 64);
+    measure.emplace(kernels_, output_side(), slabs.parts);
+  } else {
+    tiles.spread(threads, kWeightPixels / 2, 128);
+    tiles.spread(threads, 12, 64);
+    slabs = single_slabs(tiles.tiles());
+  }
+  const Neighbour before = Neighbour::before(kernels_, depthwise_.input_side(), fusion_, t.table);
   const Index groups = tiles.groups.parts, steps = g.multiplier * chunks.parts;
   const auto chunk_of = [&](Box box, Index step) {
     box.copy = step / chunks.parts;
@@ -95,25 +105,25 @@ void Separable::forward(const ForwardTensors& t) const {
   transposed.block = transposed.channel * lanes;
   const Weights weights(kernels_, transposed, g.multiplier, g.pointwise, tiles.tiles() > 1);
 
-  parallel_for(tiles.items(), threads, [&](Range items) {
-    Depthwise::Worker worker(depthwise_, t.input, filters);
+  parallel_for(slabs.parts * groups, threads, [&](Range items) {
+    Depthwise::Worker worker(depthwise_, t.input, before, filters);
     Window target(kernels_, output_image(t.output, outputs_in_place())),
         kept(kernels_, output_image(t.preactivation, outputs_in_place())),
         residuals(kernels_, output_image(t.residual, outputs_in_place()));
-    for (Index item = items.begin; item < items.end; ++item) {
-      const Box box = tiles.box(item / groups, item % groups);
+    for_slab_tiles(slabs, groups, items, [&](SlabTile now, const SlabTile* then) {
+      const Box box = tiles.box(now.tile, now.group);
       const View& result = target.open(box, matrix_view);
       const View& out = t.preactivation ? kept.open(box, matrix_view) : result;
       for (Index step = 0; step < steps; ++step) {
-        const Index then = item + (step + 1) / steps;
-        const Box next = tiles.box(then / groups, then % groups);
-        if (then > item && t.residual) residuals.expect(box, worker.lookahead());
-        if (then > item && then < items.end) {
+        const bool last = step + 1 == steps;
+        const Box next = last && then ? tiles.box(then->tile, then->group) : box;
+        if (last && t.residual) residuals.expect(box, worker.lookahead());
+        if (last && then) {
           target.expect(next, worker.lookahead());
           if (t.preactivation) kept.expect(next, worker.lookahead());
         }
         const Box chunk = chunk_of(box, step), next_chunk = chunk_of(next, (step + 1) % steps);
-        const View middle = worker.convolve(chunk, then < items.end ? &next_chunk : nullptr);
+        const View middle = worker.convolve(chunk, !last || then ? &next_chunk : nullptr);
         activate(kernels_, fusion_.middle, chunk, middle, middle);
         weights.multiply({middle.corner(box), middle.column, 1, out.corner(box), out.column,
                           out.block, pixels(box), length(chunk.channels), step > 0,
@@ -127,8 +137,10 @@ void Separable::forward(const ForwardTensors& t) const {
       }
       activate(kernels_, fusion_.output, box, result, out, residual);
       target.write();
-    }
+      if (measure) measure->add(target, box, now.slab, now.first);
+    });
   });
+  if (measure) measure->finish(t.moments);
 }
 
 }  // namespace fastdw::cpu

@@ -17,6 +17,7 @@ class Separable {
  public:
   Separable(const Kernels& kernels, const Geometry& geometry, const Fusion& fusion);
 
+  bool measures() const { return !planar_; }
   void forward(const ForwardTensors& tensors) const;
   void backward(const BackwardTensors& tensors) const;
 
@@ -28,11 +29,12 @@ class Separable {
   static constexpr Index kWeightPixels = 192;
 
   Tiling backward_tiling() const;
+  Side output_side() const { return {geometry_.pointwise, 1, false}; }
   bool outputs_in_place() const;
   Image output_image(const void* data, bool in_place) const;
   Image weight_image(const void* data) const;
   void move_bias(decltype(stage) direction, const void* bias, float* blocks) const;
-  Index tile_pixels(Index channels) const;
+  Index tile_pixels(Index channels, bool pulls) const;
   Index inputs_per_output() const;
   double cycles() const;  // A rough cost of the forward.
 

@@ -105,14 +105,16 @@ class Separable::Sums {
 class Separable::Backward {
  public:
   Backward(const Separable& separable, const BackwardTensors& t, float* filters,
-           const Weights& weights, const Sums& sums, bool lone)
+           const Weights& weights, const Neighbour& before, const Neighbour& after,
+           const Sums& sums, bool lone)
       : s_(separable),
         t_(t),
         weights_(weights),
+        after_(after),
         sums_(sums),
         lone_(lone),
-        worker_(s_.depthwise_, t.input, filters),
-        gradients_(s_.depthwise_, t.input, filters, t.grad_input, t.grads.filters,
+        worker_(s_.depthwise_, t.input, before, filters),
+        gradients_(s_.depthwise_, t.input, before, filters, t.grad_input, t.grads.filters,
                    t.grads.middle_bias) {}
 
   void run(const Box& tile, const Box* next, SlabTile now, bool last, float* depthwise_sums) {
@@ -131,7 +133,7 @@ class Separable::Backward {
     if (last) lone_sums_.write();
     if (!passes(t_)) return;
     gradients_.add(tile, std::max<Index>(s_.depthwise_.chunk_channels(pixels(tile)), 64),
-                   depthwise_sums, now.first, [&](const Box& part) { return middle_.view(part); });
+                   depthwise_sums, now, [&](const Box& part) { return middle_.view(part); });
   }
 
   // Whether any gradient lies behind the pointwise step.
@@ -164,9 +166,9 @@ class Separable::Backward {
   void pointwise(Box box, const SlabTile* now, const Box* tile, const Box* next) {
     if (pixels(box) == 0) return;
     const Box outputs = outputs_of(box);
-    const View& grad = grads_.read(outputs, matrix_view);
-    if (t_.kept)
-      pass_back(kernels_, s_.fusion_.output, outputs, grad, kept_.read(outputs, matrix_view), grad);
+    const View grad = t_.kept ? after_.read_passed_back(
+                                    grads_, outputs, kept_.read(outputs, matrix_view), matrix_view)
+                              : grads_.read(outputs, matrix_view);
     if (now && t_.grad_residual && now->group == 0)
       unstage(kernels_, s_.output_image(t_.grad_residual, false), outputs, grad);
     if (now && t_.grad_bias && now->group == 0)
@@ -205,13 +207,14 @@ class Separable::Backward {
   const Geometry& g_ = s_.geometry_;
   const BackwardTensors& t_;
   const Weights& weights_;
+  const Neighbour& after_;
   const Sums& sums_;
   const bool lone_;
   Depthwise::Worker worker_;
   Depthwise::Gradients gradients_;
   MiddleWindow middle_{kernels_, g_.multiplier};
   // The output gradient is also read along its columns, which needs a step that suits the cache.
-  Window grads_{kernels_, s_.output_image(t_.grad_output, false)};
+  Window grads_{kernels_, s_.output_image(t_.grad_output, t_.kept&& s_.outputs_in_place())};
   Window kept_{kernels_, s_.output_image(t_.kept, s_.outputs_in_place())};
   Window lone_sums_{kernels_, s_.weight_image(t_.grads.pointwise)};
   Buffer activated_;
@@ -225,7 +228,7 @@ Tiling Separable::backward_tiling() const {
                channel_split(kernels_, g.channels, panel_width(kernels_, g.channels)));
   tiles.groups.limit_to(kDepth);
   tiles.rows.unit = std::min(g.height.stride, g.height.size);
-  tiles.limit_pixels(std::min(tile_pixels(tiles.groups.longest()), kMostSlabPixels) *
+  tiles.limit_pixels(std::min(tile_pixels(tiles.groups.longest(), fusion_.pulls), kMostSlabPixels) *
                      inputs_per_output());
   // A tile must pay for computing the halo beside it, and for moving the one above it.
   const Index least_columns = 4 * (stencil.width.span() - 1);
@@ -261,8 +264,12 @@ void Separable::backward(const BackwardTensors& t) const {
   float* const filters = layout.pack(t.weights.filters, t.weights.middle_bias, filter_buffer);
   float* const partials = partial_buffer.reserve(slabs.parts * layout.size());
 
+  Neighbour before = Neighbour::before(kernels_, depthwise_.input_side(), fusion_, t.table);
+  const Neighbour after = Neighbour::after(kernels_, output_side(), fusion_, t.pull);
+  before.reserve_sums(slabs.parts);
+
   parallel_for(slabs.parts * tiles.groups.parts, threads, [&](Range items) {
-    Backward pass(*this, t, filters, weights, sums, lone);
+    Backward pass(*this, t, filters, weights, before, after, sums, lone);
     for_slab_tiles(slabs, tiles.groups.parts, items, [&](SlabTile now, const SlabTile* then) {
       const Box next = then ? tiles.box(then->tile, then->group) : Box{};
       pass.run(tiles.box(now.tile, now.group), then ? &next : nullptr, now, !then || then->first,
@@ -270,6 +277,7 @@ void Separable::backward(const BackwardTensors& t) const {
     });
   });
   sums.finish(tiles.groups, t.grad_bias);
+  before.finish_sums(t.sums);
   if (t.grads.filters || t.grads.middle_bias)
     layout.unpack(partials, slabs.parts, t.grads.filters, t.grads.middle_bias);
 }

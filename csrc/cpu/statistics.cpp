@@ -8,32 +8,10 @@
 
 namespace fastdw::cpu {
 
-namespace avx512 {
-extern const NormKernels kNormKernels;
-}
-namespace avx2 {
-extern const NormKernels kNormKernels;
-}
-namespace baseline {
-extern const NormKernels kNormKernels;
-}
-
-namespace {
-
-const NormKernels& beside([[maybe_unused]] const Kernels& kernels) {
-#ifdef FASTDW_X86
-  if (kernels.lanes == 16) return avx512::kNormKernels;
-  if (kernels.lanes == 8) return avx2::kNormKernels;
-#endif
-  return baseline::kNormKernels;
-}
-
-}  // namespace
-
 Statistics::Statistics(const std::string& instruction_set, Dtype parameters, Index channels,
                        Index count, double momentum, double eps)
     : kernels(kernels_for(instruction_set)),
-      norm_kernels(beside(kernels)),
+      norm_kernels(norm_kernels_beside(kernels)),
       parameters(parameters),
       channels(channels),
       count(count),

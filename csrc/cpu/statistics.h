@@ -9,9 +9,6 @@
 
 namespace fastdw::cpu {
 
-// The rows of a normalisation's table; see fastdw.norm.problem.
-enum TableRow { kMeanRow, kVarianceRow, kScaleRow, kBiasRow, kTableRows };
-
 struct Totals {
   double plain = 0, weighted = 0;
 

@@ -16,8 +16,12 @@ constexpr Index kMostSlabPixels = 4096;
 inline Split plan_slabs(Index tiles, Index groups, Index least, Index most) {
   Split slabs{tiles};
   slabs.limit_to(std::min(most, std::max(least, tiles * groups / kMostThreads)));
+  slabs.even_out();
   return slabs;
 }
+
+// For a pass that adds nothing up.
+inline Split single_slabs(Index tiles) { return {tiles, tiles}; }
 
 struct SlabTile {
   Index slab, group, tile;

@@ -37,6 +37,7 @@ void Tiling::limit_pixels(Index most) {
   flat = true;
   if (columns.size > 2 * most) columns.limit_to(most);
   rows.limit_to(columns.parts > 1 ? 1 : most / columns.size);
+  if (batch * rows.parts == 1) columns.even_out();
 }
 
 void Tiling::limit_window(const Stencil& stencil, Index most) {

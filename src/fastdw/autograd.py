@@ -1,7 +1,8 @@
 """The derivatives, shared by eager calls and by the registered operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -207,6 +208,22 @@ class FastdwDepthwiseGradients(Function):
             if needs_weight and of_input is not None:
                 to_weight = operators.backward(grad_output, of_input, [weight], _ONLY_WEIGHT)[1]
         return None, None, sum(terms[1:], terms[0]) if terms else None, to_input, to_weight
+
+
+def recomputed_gradients(
+    function: Callable[..., Any],
+    tensors: Sequence[Any],
+    grads: Sequence[Tensor],
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    """Runs a forward again under autograd, for a backward pass that is recorded or watched."""
+    records = torch.is_grad_enabled()
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        # Views, so that only the paths from here to the results are followed.
+        views = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        wanted: Any = [*compress(views, needs)]
+        found = iter(wanted and torch.autograd.grad(function(*views), wanted, grads, None, records))
+    return [next(found) if needed else None for needed in needs]
 
 
 def differentiable_plan(problem: Problem) -> Plan:

@@ -53,7 +53,7 @@ def convolve(
             return _through_torch(input, weights, bias, window, options)
         return Operators(window, options).forward(input, weights, bias)
     if _autocasting():
-        input, weights, bias = _autocast(input, weights, bias, options)
+        input, weights, bias = autocast(input, weights, bias, options)
     call = dispatch.call(input, weights, bias, window, options)
     if key is not None:
         with suppress(TypeError):  # A list among the arguments.
@@ -77,7 +77,7 @@ def repeat(
         if _autocasting():
             if not dispatch.calls.may_hold(key, tensors):
                 return None  # The casts would be made again.
-            input, weights, bias = _autocast(input, weights, bias, options)
+            input, weights, bias = autocast(input, weights, bias, options)
             tensors = dispatch.signature(input, weights, bias)
         call = dispatch.calls.get(key, tensors)
     except (AttributeError, TypeError, RuntimeError):  # Left for the checks to explain.
@@ -128,7 +128,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def _autocast(
+def autocast(
     input: Tensor, weights: Weights, bias: Tensor | None, options: Options
 ) -> tuple[Tensor, list[Tensor], Tensor | None]:
     def cast(tensor: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ def _forward_autograd(
 def _forward_autocast(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
-    arguments = _autocast(input, weights, bias, options)
+    arguments = autocast(input, weights, bias, options)
     with torch._C._DisableAutocast():
         return Operators(window, options).forward(*arguments)
 
@@ -190,7 +190,7 @@ def _through_torch(
     input: Tensor, weights: Weights, bias: Tensor | None, window: Window, options: Options
 ) -> Tensor:
     """Torch's convolution, for `torch.func`, forward-mode AD, complex numbers and ONNX."""
-    input, weights, bias = _autocast(input, weights, bias, options)
+    input, weights, bias = autocast(input, weights, bias, options)
     problem = describe(input, weights, bias, window, options)
     return reference.plan(problem).forward(input, weights, bias)
 

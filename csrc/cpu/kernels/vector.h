@@ -63,6 +63,27 @@ FASTDW_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
 #endif
 }
 
+// Both keep a NaN in `z`.
+FASTDW_INLINE Vector at_least(Vector z, float least) {
+#if defined(FASTDW_AVX512)
+  return _mm512_maskz_max_ps(0xffff, broadcast(least), z);
+#elif defined(FASTDW_AVX2)
+  return _mm256_max_ps(broadcast(least), z);
+#else
+  return z < least ? broadcast(least) : z;
+#endif
+}
+
+FASTDW_INLINE Vector at_most(Vector z, float most) {
+#if defined(FASTDW_AVX512)
+  return _mm512_maskz_min_ps(0xffff, broadcast(most), z);
+#elif defined(FASTDW_AVX2)
+  return _mm256_min_ps(broadcast(most), z);
+#else
+  return z > most ? broadcast(most) : z;
+#endif
+}
+
 // Hides the sum from the optimiser, which would keep every multiple of `step` and run out of
 // registers.
 template <class T>

@@ -16,33 +16,25 @@ from fastdw.backends.composer import Composer, require_composer_support
 from fastdw.backends.plan import Gradients, Plan, addresses, require_kernel_support
 from fastdw.composition import Composition
 from fastdw.errors import BackendError, BackendMissingError
-from fastdw.problem import Problem
+from fastdw.problem import Axis, Problem
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of csrc/geometry.h.
 _THREAD_POOL = ("torch_parallel_for", "torch_get_num_threads")
 
 
 class Native(Plan):
-    """Each pass is one native call on the addresses of its tensors."""
+    """Each pass is one native call on the addresses of its tensors.
 
-    def __init__(self, problem: Problem) -> None:
+    `series` holds the arguments of `CpuFusion.in_series`, for a caller that uses `operator` itself.
+    """
+
+    def __init__(self, problem: Problem, series: tuple[bool, bool, int] | None = None) -> None:
         super().__init__(problem)
-        native = _native()
-        geometry = native.Geometry(
-            _DTYPES.index(problem.dtype),
-            problem.channels_last,
-            problem.batch,
-            problem.channels,
-            problem.multiplier,
-            problem.pointwise,
-            *[
-                (axis.size, axis.out, axis.taps, axis.stride, axis.dilation, axis.padding)
-                for axis in (problem.height, problem.width)
-            ],
-        )
+        native, bare = _native(), series is not None and series[0]
+        geometry = native_geometry(_as_one_row(problem) if bare else problem)
         isa, options = instruction_set(), problem.options
         if problem.pointwise:
-            self.name, kind = "cpu:separable", native.CpuSeparable
+            self.name, kind = "cpu:pointwise" if bare else "cpu:separable", native.CpuSeparable
         elif native.cpu_planar_suits(isa, geometry):
             self.name, kind = "cpu:planar", native.CpuPlanar
         else:
@@ -54,10 +46,12 @@ class Native(Plan):
             options.depthwise_bias,
             options.residual,
         )
+        if series:
+            fusion = fusion.in_series(*series)
         composer = None
         if options.D is not None:
             composer = _native_composer(problem.composition._replace(dtype=torch.float32))
-        operator = kind(isa, geometry, fusion, composer)
+        self.operator = operator = kind(isa, geometry, fusion, composer)
         self._forward, self._backward = operator.forward, operator.backward
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -159,6 +153,28 @@ def instruction_set() -> str:
             f"FASTDW_CPU_ISA is {name!r}, but on this processor must be one of {', '.join(usable)}"
         )
     return name
+
+
+def native_geometry(problem: Problem) -> Any:
+    return _native().Geometry(
+        _DTYPES.index(problem.dtype),
+        problem.channels_last,
+        problem.batch,
+        problem.channels,
+        problem.multiplier,
+        problem.pointwise,
+        *[
+            (axis.size, axis.out, axis.taps, axis.stride, axis.dilation, axis.padding)
+            for axis in (problem.height, problem.width)
+        ],
+    )
+
+
+def _as_one_row(problem: Problem) -> Problem:
+    """To a 1x1 convolution, pixels are only a run. In channels_last it goes through the batch."""
+    joined = problem.batch if problem.channels_last else 1
+    pixels = joined * problem.height.size * problem.width.size
+    return problem._replace(batch=problem.batch // joined, height=Axis(1), width=Axis(pixels))
 
 
 def _native_composer(c: Composition) -> Any:

@@ -16,6 +16,7 @@ from fastdw.errors import BackendError
 from fastdw.nn import DOConv1d, DOConv2d
 from fastdw.norm.call import Call as NormCall
 from fastdw.norm.functional import is_patched, is_unhooked
+from fastdw.norm.series.call import Series
 
 _NORM = nn.modules.batchnorm._BatchNorm
 
@@ -86,7 +87,7 @@ class _Watcher:
                 self._done.append(group)
         elif event == "call" and code.co_name in ("forward", "forward_keeping") and self._open:
             call = frame.f_locals.get("self")
-            if isinstance(call, (dispatch.Call, NormCall)):
+            if isinstance(call, (dispatch.Call, NormCall, Series)):
                 self._open[-1].calls.append(call)
 
     def rows(self, names: dict[nn.Module, str]) -> list[Row]:
@@ -137,6 +138,9 @@ def _short_name(step: Any) -> str:
 
 
 def _kernel(call: Any) -> str:
+    if isinstance(call, Series):
+        names = [stage.link.plan.name for stage in call.stages if stage.link]
+        return " ".join(dict.fromkeys([*names, _kernel(call.stages[-1].norm)]))
     if isinstance(call, dispatch.Call):
         name = call.plan().name
         return name if ":" in name else "torch"

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from fastdw.activations import FUNCTIONS, IN_PLACE
-from fastdw.backends.measuring import measured
 from fastdw.convert.kinds import (
     DENSE,
     DEPTHWISE,
@@ -29,19 +28,23 @@ from fastdw.convert.kinds import (
     is_in_place,
     kind_of,
 )
+from fastdw.dispatch import forced_backend
 from fastdw.functional import depthwise_conv, separable_conv
 from fastdw.nn import DOConv1d, DOConv2d
 from fastdw.nn.depthwise import padded
 from fastdw.norm import fused_forward
-from fastdw.norm.convolution import computing_dtype
+from fastdw.norm.convolution import computing_dtype, has_rank
 from fastdw.norm.folding import folded
-from fastdw.problem import suggests_channels_last
+from fastdw.norm.series import Convolution, Normalisation, run_series
+from fastdw.problem import Factors, Options, suggests_channels_last
 
 # Inductor fuses a BatchNorm with whatever is around it, which an opaque operator would prevent.
 FUSES_NORMS_WHEN_COMPILED = False
 # With fewer, scaling a 1x1 weight costs a CPU more than normalising the output: always folding
 # made Xception 11% slower on one image. On a GPU, it takes the place of autocast's launch.
 CPU_PIXELS_A_CHANNEL = 8
+# A series gives all of its gradients at once, so a long one would hold up DDP's communication.
+MOST_STEPS_IN_SERIES = 6
 
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 _compiling = torch.compiler.is_compiling
@@ -108,6 +111,8 @@ def advance(layers: list[Any], i: int, kinds: Kinds, x: Any, residual: Any) -> A
     kind, layer = kinds[i], layers[i]
     fused = None
     if type(x) is Tensor:
+        if not _compiling() and (fused := _series(layers, i, kinds, x, residual)):
+            return fused
         if kind == NORM and (FUSES_NORMS_WHEN_COMPILED or not _compiling()):
             return _norm(layers, i, kinds, x, residual)
         if kind == DEPTHWISE:
@@ -140,19 +145,83 @@ def _call(step: Any, x: Any, residual: Any) -> Any:
     return IN_PLACE[step[:-1]](x) if is_in_place(step) else FUNCTIONS[step](x)
 
 
-def _norm(
-    layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any, moments: Tensor | None = None
-) -> Advance:
+def _norm(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance:
     """BatchNorm, [residual], [activation]."""
     norm, i = layers[i], i + 1
     if not (kinds[i] == JOIN and _is_like(residual, x.shape, x.dtype, x)):
         residual = None
     elif torch.is_grad_enabled():  # With an activation too, the residual would be saved.
-        return fused_forward(norm, x, None, residual, moments), i + 1
+        return fused_forward(norm, x, None, residual), i + 1
     else:
         i += 1
     activation = kinds[i] if kinds[i] in FUNCTIONS else None
-    return fused_forward(norm, x, activation, residual, moments), i + (activation is not None)
+    return fused_forward(norm, x, activation, residual), i + (activation is not None)
+
+
+def _series(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance | None:
+    """Convolutions and training-mode BatchNorms in turn, with at least one depthwise layer."""
+    if NORM not in kinds[i:] or not layers[kinds.index(NORM, i)].training or x.dim() < 3:
+        return None
+    steps: list[Any] = []
+    count = end = 0
+    channels, has_depthwise = x.shape[1], False
+    while len(steps) < MOST_STEPS_IN_SERIES:
+        if steps or kinds[i] != NORM:
+            leads = not steps and kinds[i] in FUNCTIONS and _may_lead(kinds[i], layers[i])
+            if kinds[i] == DENSE:
+                found = _pointwise_step(layers[i], x, channels)
+            elif kinds[i + leads] == DEPTHWISE:
+                leading, i = kinds[i] if leads else None, i + leads
+                then = layers[i + 1] if kinds[i + 1] == DENSE else None
+                found = _depthwise_step(layers[i], then, x, channels, leading, not has_depthwise)
+                i, has_depthwise = i + (then is not None), True
+            else:
+                break
+            if found is None:
+                break
+            steps.append(found)
+            channels, i = layers[i].out_channels, i + 1
+        if kinds[i] != NORM or not layers[i].training or not has_rank(layers[i], x):
+            break
+        activation = kinds[i + 1] if kinds[i + 1] in FUNCTIONS else None
+        steps.append(Normalisation(layers[i], activation))
+        i += 1 + (activation is not None)
+        if has_depthwise:
+            count, end = len(steps), i
+    if not count:
+        return None
+    del steps[count:]
+    joins = kinds[end] == JOIN and steps[-1].activation is None and type(residual) is Tensor
+    if joins and (output := run_series(x, steps, residual)) is not None:
+        return output, end + 1
+    return None if (output := run_series(x, steps)) is None else (output, end)
+
+
+def _pointwise_step(conv: Any, x: Tensor, channels: int) -> Convolution | None:
+    # Only the CPU has such a kernel, and torch's 16-bit products may have matrix instructions.
+    is_ours = x.is_cpu and computing_dtype(x) == torch.float32 and forced_backend() in (None, "cpu")
+    if is_ours and _is_pointwise(conv, channels, x.dim() - 2):
+        return Convolution([conv.weight], conv.bias)
+    return None
+
+
+def _depthwise_step(
+    conv: Any, then: Any, x: Tensor, channels: int, leading: str | None, has_size: bool
+) -> Convolution | None:
+    """With any 1x1 layer that `then` is. If it `has_size`, its input is as high and wide as x."""
+    is_plain, dims = type(conv) not in (DOConv1d, DOConv2d), x.dim() - 2
+    pads_by_size = is_plain and type(conv).padded is not padded
+    fits = conv.groups == channels and len(conv.kernel_size) == dims
+    if not fits or conv.padding_mode != "zeros" or (pads_by_size and not has_size):
+        return None
+    weights, bias = [conv.weight if is_plain else conv.W], conv.bias
+    if then is not None:
+        if bias is not None or not _is_pointwise(then, conv.out_channels, dims):
+            return None
+        weights, bias = [*weights, then.weight], then.bias
+    options = Options(leading, D=None if is_plain else Factors(conv.kernel_size))
+    geometry = conv.stride, conv.padded(x)[1] if pads_by_size else conv.padding, conv.dilation
+    return Convolution(weights if is_plain else [*weights, conv.D], bias, geometry, options)
 
 
 def _depthwise(
@@ -177,11 +246,7 @@ def _depthwise(
     # A backward pass would have to run a bias or an activation between the two steps again.
     pairs = kinds[i] == DENSE and (infers or (bias is None and between is None))
     if not (pairs and _is_pointwise(layers[i], weight.shape[0], x.dim() - 2)):
-        arguments = input, weight, bias, *geometry
-        if kinds[i] == NORM and between is None and layers[i].training and not _compiling():
-            x, moments = measured(lambda: depthwise_conv(*arguments, **first))
-            return _norm(layers, i, kinds, x, residual, moments)
-        return depthwise_conv(*arguments, **first, activation=between), i
+        return depthwise_conv(input, weight, bias, *geometry, **first, activation=between), i
 
     folds = infers and (not x.is_cpu or x.numel() >= CPU_PIXELS_A_CHANNEL * x.shape[1] ** 2)
     second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, folds)

@@ -30,20 +30,20 @@ class Call:
         self.norm = norm = describe(operands, settings)
         self.requires_grad = any(t is not None and t.requires_grad for t in operands[:4])
         self.gates_residual = norm.gates_residual
-        self._is_dense = all(map(operator.is_, self._dense(operands), operands))
+        self.is_dense = all(map(operator.is_, self._dense(operands), operands))
         # Whether a backward pass's tensors are like those of one that needed no copies.
         self.is_routine: Callable[..., bool] = lambda *_: False
         planners = {name: partial(plan, norm) for name, plan in _PLANS.items()}
         chosen = choose(norm.device, planners) if norm.population * norm.channels else None
         self.has_kernels = chosen is not None
-        self._plan = chosen or reference.Reference(norm)
+        self.plan = chosen or reference.Reference(norm)
 
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
         """Takes tensors like those that this call was made for."""
-        if self._is_dense:
-            return self._plan.forward(operands, keeps)
+        if self.is_dense:
+            return self.plan.forward(operands, keeps)
         dense = self._dense(operands)
-        results = self._plan.forward(dense, keeps)
+        results = self.plan.forward(dense, keeps)
         for buffer, updated in zip(operands[4:6], dense[4:6], strict=True):
             if buffer is not updated and self.norm.settings.training:
                 assert buffer is not None and updated is not None
@@ -54,8 +54,8 @@ class Call:
         self, tensors: Sequence[Tensor], needs: Sequence[bool], routine: bool
     ) -> Gradients:
         """Takes the table, the output's gradient, the input and any residual that is gated."""
-        table, grad_output, input, *rest = tensors if routine else self._for_backward(tensors)
-        return self._plan.backward(grad_output, input, rest[0] if rest else None, table, needs)
+        table, grad_output, input, *rest = tensors if routine else self.for_backward(tensors)
+        return self.plan.backward(grad_output, input, rest[0] if rest else None, table, needs)
 
     def _dense(self, operands: Operands) -> Operands:
         layouts = [self.norm.layout] * 2 + [torch.contiguous_format] * 6
@@ -65,7 +65,7 @@ class Call:
         ]
         return Operands(*dense)
 
-    def _for_backward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def for_backward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # Saved tensors can change under autograd's feet, through hooks or `tensor.data = ...`.
         norm = self.norm
         for name, tensor in zip(("table", "grad_output", "input", "residual"), tensors):  # noqa: B905

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from fastdw.arguments import Padding, Size
-from fastdw.backends.measuring import measured
 from fastdw.functional import depthwise_conv, separable_conv
 from fastdw.norm.folding import folded
 from fastdw.norm.functional import affine, apply_norm, is_ordinary
+from fastdw.norm.series import Convolution, Normalisation, run_series
+from fastdw.problem import Options
 
-_RANKS: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+_BY_RANK = {3: (nn.BatchNorm1d, nn.SyncBatchNorm), 4: (nn.BatchNorm2d, nn.SyncBatchNorm)}
 
 
 def conv_bn_act(
@@ -50,12 +51,13 @@ def conv_bn_act(
             return convolve(
                 input, *weights, bias, *geometry, input_activation=input_activation, **after
             )
-    arguments = input, *weights, bias, *geometry
-    if norm.training and not separable and not torch.compiler.is_compiling() and is_ordinary(norm):
-        value, moments = measured(lambda: convolve(*arguments, input_activation=input_activation))
-    else:
-        value, moments = convolve(*arguments, input_activation=input_activation), None
-    return apply_norm(norm, value, activation, residual, moments)
+    if is_ordinary(norm) and norm.training and has_rank(norm, input):
+        options = Options(input_activation)
+        steps = Convolution(weights, bias, geometry, options), Normalisation(norm, activation)
+        if (output := run_series(input, steps, residual)) is not None:
+            return output
+    value = convolve(input, *weights, bias, *geometry, input_activation=input_activation)
+    return apply_norm(norm, value, activation, residual)
 
 
 def computing_dtype(tensor: Tensor) -> torch.dtype:
@@ -67,6 +69,11 @@ def computing_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def has_rank(norm: nn.Module, input: Any) -> bool:
+    """Whether the module takes a batch of images like these."""
+    return type(input) is Tensor and isinstance(norm, _BY_RANK.get(input.dim(), ()))
+
+
 def _folds(input: Any, weights: list[Any], norm: Any, bias: Any, residual: Any) -> bool:
     """False too for bad arguments, which the two separate steps then explain."""
     if type(input) is not Tensor or not is_ordinary(norm) or (mean := norm.running_mean) is None:
@@ -76,7 +83,8 @@ def _folds(input: Any, weights: list[Any], norm: Any, bias: Any, residual: Any) 
     return (
         all(isinstance(tensor, Tensor) for tensor in tensors)
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        and input.dim() == last.dim() == _RANKS.get(type(norm), input.dim())
+        and input.dim() == last.dim()
+        and has_rank(norm, input)
         and last.shape[:1] == mean.shape
         and last.device == mean.device
         and (bias is None or (bias.shape, bias.device) == (mean.shape, mean.device))

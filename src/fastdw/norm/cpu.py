@@ -11,7 +11,9 @@ from fastdw.backends import cpu
 from fastdw.backends.cuda.runtime import Runner
 from fastdw.backends.plan import Gradients, addresses
 from fastdw.norm.plan import NormPlan, require_support
-from fastdw.norm.problem import Norm, Operands
+from fastdw.norm.problem import TABLE_ROWS, Norm, Operands
+
+PULL_ROWS = TABLE_ROWS + 2  # As in csrc/cpu/norm_kernels.h.
 
 
 def dtype_code(dtype: Any) -> int:
@@ -45,9 +47,12 @@ class CpuNorm(NormPlan):
 
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
         output, table = torch.empty_like(operands[0]), self.new_table() if keeps else None
-        parts = 0 if operands[7] is None else operands[7].shape[1]
-        self._forward(parts, *addresses(*operands, output, table))
+        self._fill(operands, output, table)
         return output, table
+
+    def table(self, operands: Operands) -> Tensor:
+        self._fill(operands, None, table := self.new_table())
+        return table
 
     def backward(
         self,
@@ -56,12 +61,37 @@ class CpuNorm(NormPlan):
         residual: Tensor | None,
         table: Tensor,
         needs: Sequence[bool],
+        sums: Tensor | None = None,
     ) -> Gradients:
-        grads = (
-            torch.empty_like(input) if needs[0] else None,
-            None if residual is None else torch.empty_like(input),
+        """`sums` come from a convolution that has already taken the activation's gradient."""
+        grads = (torch.empty_like(input) if needs[0] else None, *self._new_others(residual, needs))
+        self._backward(*addresses(grad_output, input, residual, table, *grads, sums, None))
+        return grads
+
+    def pull(
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        residual: Tensor | None,
+        table: Tensor,
+        needs: Sequence[bool],
+        sums: Tensor | None,
+    ) -> Gradients:
+        """`backward`, with the coefficients of the input's gradient in its place."""
+        pull, others = (
+            self.new_floats(PULL_ROWS, self.norm.channels),
+            self._new_others(residual, needs),
+        )
+        self._backward(*addresses(grad_output, input, residual, table, None, *others, sums, pull))
+        return pull, *others
+
+    def _fill(self, operands: Operands, output: Tensor | None, table: Tensor | None) -> None:
+        parts = 0 if operands[7] is None else operands[7].shape[1]
+        self._forward(parts, *addresses(*operands, output, table))
+
+    def _new_others(self, residual: Tensor | None, needs: Sequence[bool]) -> Gradients:
+        return (
+            None if residual is None else torch.empty_like(residual),
             self.new_parameter(needs[2]),
             self.new_parameter(needs[3]),
         )
-        self._backward(*addresses(grad_output, input, residual, table, *grads))
-        return grads

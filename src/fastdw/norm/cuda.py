@@ -52,9 +52,10 @@ class CudaNorm(NormPlan):
         self._runtime = cuda.runtime_for(norm.device)
         self._training = norm.settings.training
         self._finishes: dict[int, Updater] = {}
+        self._sum_finishes: dict[int, Runner] = {}
 
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
-        input, residual, weight, bias, mean, variance, batches, moments = operands
+        input, residual, weight, bias, mean, variance, _, _ = operands
         input = aligned(input)
         if residual is not None:
             residual = aligned(residual)
@@ -63,10 +64,16 @@ class CudaNorm(NormPlan):
             kept = self.new_table() if keeps else None
             self._forward((input, residual, mean, variance, weight, bias), (output, kept))
             return output, kept
+        table = self.table(operands)
+        self._forward((input, residual, table), (output,))
+        return output, table
+
+    def table(self, operands: Operands) -> Tensor:
+        input, _, weight, bias, mean, variance, batches, moments = operands
         if moments is None:
             run, parts = self._moments
             moments = self.new_floats(self.norm.shape[1], parts, 3)
-            run((input,), (moments,))
+            run((aligned(input),), (moments,))
         else:
             parts = moments.shape[1]
         if parts not in self._finishes:
@@ -74,8 +81,7 @@ class CudaNorm(NormPlan):
             self._finishes[parts] = load_updating(self._runtime, launch, 3)
         table = self.new_table()
         self._finishes[parts]((moments, weight, bias), (table,), (mean, variance, batches))
-        self._forward((input, residual, table), (output,))
-        return output, table
+        return table
 
     def backward(
         self,
@@ -86,47 +92,53 @@ class CudaNorm(NormPlan):
         needs: Sequence[bool],
     ) -> Gradients:
         grad, input = aligned(grad_output), aligned(input)
-        grad_input = grad_residual = slopes = None
+        grad_input = grad_residual = slopes = grad_weight = grad_bias = None
         if residual is not None:
             residual, grad_residual = aligned(residual), torch.empty_like(input)
-        grad_weight, grad_bias = self.new_parameter(needs[2]), self.new_parameter(needs[3])
         if self._training or residual is not None or needs[2] or needs[3]:
-            add, finish, parts = self._sums
-            channels = self.norm.shape[1]
-            sums, slopes = self.new_floats(channels, parts, 2), self.new_floats(2, channels)
+            add, parts = self._sums
+            sums = self.new_floats(self.norm.shape[1], parts, 2)
             add((grad, input, residual, table), (sums, grad_residual))
-            finish((sums, table), (slopes, grad_weight, grad_bias))
+            slopes, grad_weight, grad_bias = self.finish_sums(sums, table, *needs[2:])
         if needs[0]:
             grad_input = torch.empty_like(input)
             grad = grad if grad_residual is None else grad_residual
             self._backward((grad, input, table, slopes), (grad_input,))
         return grad_input, grad_residual, grad_weight, grad_bias
 
-    @cached_property
-    def _moments(self) -> tuple[Runner, int]:
-        launch = launches.walk(launches.MOMENTS, self.norm, self._runtime.device)
+    def finish_sums(self, sums: Tensor, table: Tensor, *needs: bool) -> Tensors:
+        """The slopes that the input's gradient takes, and the weight's and the bias's gradient."""
+        channels, parts, _ = sums.shape
+        if parts not in self._sum_finishes:
+            launch = launches.per_channel("norm.cuh", "finish_sums", 5, self.norm, parts)
+            self._sum_finishes[parts] = self._runtime.load(launch)
+        results = self.new_floats(2, channels), *map(self.new_parameter, needs)
+        self._sum_finishes[parts]((sums, table), results)
+        return results
+
+    def load_walk(
+        self, step: launches.Pass, activation: str | None = None, residual: bool = False
+    ) -> tuple[Runner, int]:
+        """With the partial totals that it leaves for each channel."""
+        launch = launches.walk(step, self.norm, self._runtime.device, activation, residual)
         return self._runtime.load(launch), launches.totals(launch)
 
     @cached_property
-    def _forward(self) -> Runner:
-        norm, runtime = self.norm, self._runtime
-        step = launches.FORWARD if self._training else launches.FROZEN
-        return runtime.load(
-            launches.walk(step, norm, runtime.device, norm.settings.activation, norm.residual)
-        )
+    def _moments(self) -> tuple[Runner, int]:
+        return self.load_walk(launches.MOMENTS)
 
     @cached_property
-    def _sums(self) -> tuple[Runner, Runner, int]:
-        norm, runtime = self.norm, self._runtime
-        launch = launches.walk(
-            launches.SUMS, norm, runtime.device, norm.settings.activation, norm.gates_residual
+    def _forward(self) -> Runner:
+        step = launches.FORWARD if self._training else launches.FROZEN
+        return self.load_walk(step, self.norm.settings.activation, self.norm.residual)[0]
+
+    @cached_property
+    def _sums(self) -> tuple[Runner, int]:
+        return self.load_walk(
+            launches.SUMS, self.norm.settings.activation, self.norm.gates_residual
         )
-        parts = launches.totals(launch)
-        finish = launches.per_channel("norm.cuh", "finish_sums", 5, norm, parts)
-        return runtime.load(launch), runtime.load(finish), parts
 
     @cached_property
     def _backward(self) -> Runner:
-        norm, runtime = self.norm, self._runtime
-        activation = None if norm.residual else norm.settings.activation
-        return runtime.load(launches.walk(launches.BACKWARD, norm, runtime.device, activation))
+        activation = None if self.norm.residual else self.norm.settings.activation
+        return self.load_walk(launches.BACKWARD, activation)[0]

@@ -1,4 +1,4 @@
-"""Plans the launches of csrc/cuda/norm.cuh. Its structs are described there and in walk.cuh."""
+"""Plans the launches of csrc/cuda/norm.cuh and summed.cuh, whose structs walk.cuh describes."""
 
 import math
 from typing import NamedTuple
@@ -61,6 +61,7 @@ class Pass(NamedTuple):
     depth: int  # Loads in flight for each tensor.
     kept: int  # Floats that a thread keeps of each channel.
     fields: int = 0  # Floats in a partial total.
+    header: str = "norm.cuh"
 
 
 # A pass that leaves totals goes backwards. It starts on what its producer left in L2, and ends
@@ -70,6 +71,9 @@ FORWARD = Pass("norm_forward", 4, 80, 4, 3)
 FROZEN = Pass("norm_frozen", 8, 80, 4, 3)
 SUMS = Pass("norm_sums", 6, 128, 4, 3, 2)
 BACKWARD = Pass("norm_backward", 5, 128, 4, 5)
+SUMMED_FORWARD = Pass("summed_forward", 7, 128, 2, 9, 0, "summed.cuh")
+SUMMED_SUMS = Pass("summed_sums", 10, 128, 2, 3, 2, "summed.cuh")
+SUMMED_BACKWARD = Pass("summed_backward", 13, 255, 4, 12, 0, "summed.cuh")
 
 
 def walk(
@@ -78,7 +82,7 @@ def walk(
     params, by_planes, ragged = geometry(norm)
     registers, depth = step.registers, step.depth
     if residual or ragged:
-        registers, depth = 128, depth if registers < 128 else depth // 2
+        registers, depth = max(128, registers), depth if registers < 128 else depth // 2
     config: Config = {
         "T": TYPE_NAMES[norm.dtype],
         "P": TYPE_NAMES[parameter_dtype(norm) if step is FROZEN else torch.float32],
@@ -90,7 +94,7 @@ def walk(
         "kFrozen": step is BACKWARD and not norm.settings.training,
     }
     kernel = Kernel(
-        "norm.cuh", step.function, WalkParams, step.tensors, tuple(config.items()), registers
+        step.header, step.function, WalkParams, step.tensors, tuple(config.items()), registers
     )
     kept = 0 if by_planes else step.kept * params.slice_planes * norm.plane
     shared_bytes = 4 * max(kept, step.fields * params.groups * params.pitch)

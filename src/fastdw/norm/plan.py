@@ -28,6 +28,10 @@ class NormPlan(ABC):
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
         """The output, and the table if it `keeps` one. Training updates the running statistics."""
 
+    def table(self, operands: Operands) -> Tensor:
+        """A training forward without its output, which a convolution makes as it loads."""
+        raise NotImplementedError
+
     @abstractmethod
     def backward(
         self,

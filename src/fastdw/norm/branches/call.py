@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from fastdw.autograd import is_plain
+from fastdw.autograd import is_plain, recomputed_gradients
 from fastdw.backends.plan import Gradients
 from fastdw.errors import ArgumentError, BackendError
 from fastdw.norm import problem as norm_problem
@@ -126,7 +126,8 @@ class FastdwBranches(Function):
         ctx.call = call
         ctx.save_for_backward(saved, input, *parameters)
         ctx.set_materialize_grads(False)
-        return filter, bias, input if input.requires_grad else None
+        # Autograd's own alias of an input is a view, which at batch 1 loses channels_last.
+        return filter, bias, input.detach() if input.requires_grad else None
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Gradients:
@@ -166,14 +167,9 @@ def differentiable_gradients(
     tensors: Tensors, window: Window, eps: float, grads: Tensors, needs: Sequence[bool]
 ) -> Tensors:
     """Takes the input and the parameters, and runs the forward again under autograd."""
-    records = torch.is_grad_enabled()
-    with torch.enable_grad(), torch._C._DisableAutocast():
-        # Views, so that only the paths from here to the filter and the bias are followed.
-        input, *parameters = tensors = [t if t is None else t.view_as(t) for t in tensors]
+
+    def merged(input: Tensor, *parameters: Any) -> Tensors:
         tables = reference.batch_tables(input, parameters, window, eps)
-        results = [
-            r.to(input.dtype) for r in reference.merged_filter(parameters[:BRANCHES], tables)
-        ]
-        wanted = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
-        found = iter(torch.autograd.grad(results, wanted, grads, create_graph=records))
-    return [next(found) if needed else None for needed in needs]
+        return [r.to(input.dtype) for r in reference.merged_filter(parameters[:BRANCHES], tables)]
+
+    return recomputed_gradients(merged, tensors, grads, needs)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastdw.backends import cpu
 from fastdw.backends.plan import addresses
 from fastdw.norm.branches.plan import BRANCHES, BranchPlan, Tensors
-from fastdw.norm.cpu import dtype_code, statistics
+from fastdw.norm.cpu import statistics
 from fastdw.norm.problem import Settings
 from fastdw.problem import Problem
 
@@ -14,13 +14,8 @@ from fastdw.problem import Problem
 class CpuBranches(BranchPlan):
     def __init__(self, problem: Problem, parameter_dtype: torch.dtype, settings: Settings) -> None:
         super().__init__(problem, parameter_dtype, settings)
-        shared, native = statistics(self.norm), cpu._native()
-        geometry = native.Geometry(
-            *(dtype_code(problem.dtype), problem.channels_last, problem.batch, problem.channels),
-            *(1, 0),
-            *[(a.size, a.out, a.taps, a.stride, a.dilation, a.padding) for a in problem.axes],
-        )
-        self._operator = native.CpuBranches(shared, geometry)
+        shared, geometry = statistics(self.norm), cpu.native_geometry(problem)
+        self._operator = cpu._native().CpuBranches(shared, geometry)
 
     def forward(self, input: Tensor, parameters: Tensors, running: Tensors) -> Tensors:
         results = self.new_results(input)

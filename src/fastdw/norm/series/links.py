@@ -1,0 +1,111 @@
+"""A convolution inside a series, and what it does for the BatchNorms beside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdw import dispatch
+from fastdw.activations import CODES
+from fastdw.backends import cpu
+from fastdw.backends.measuring import measured
+from fastdw.backends.plan import Gradients, Plan, addresses, laid_out
+from fastdw.norm.problem import Norm
+from fastdw.problem import PLAIN, Problem
+
+
+class Link:
+    """Any plan as a link. Tensors are as plans take them."""
+
+    pulls = False  # Whether `backward` starts after the next BatchNorm.
+
+    def __init__(self, plan: Plan, before: Norm | None) -> None:
+        self.problem = problem = plan.problem
+        loading = None
+        if before and problem.options == PLAIN and not problem.pointwise:
+            loading = plan.normalising(before.settings.activation)
+        self.plan, self.normalises = loading or plan, loading is not None
+        self._input_strides = problem.strides(problem.input_shape)
+        self._output_strides = problem.strides(problem.output_shape)
+
+    def forward(
+        self, input: Tensor, table: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and perhaps its moments. There is a table if the link `normalises`."""
+        weights = weights if table is None else (*weights, table)
+        output, moments = measured(lambda: self.plan.forward(input, weights, bias))
+        return laid_out(output, self._output_strides), moments
+
+    def backward(
+        self,
+        grad: Tensor,
+        pull: Sequence[Tensor],
+        input: Tensor,
+        table: Tensor | None,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> tuple[Gradients, Tensor | None]:
+        """The gradients of `Plan.backward`, and perhaps the sums of the BatchNorm before.
+
+        With sums, the input's gradient has already passed that BatchNorm's activation. If the link
+        `pulls`, `pull` is its own output and what `CpuNorm.pull` gave.
+        """
+        weights = weights if table is None else (*weights, table)
+        first, *grads = self.plan.backward(grad, input, weights, needs)
+        return (None if first is None else laid_out(first, self._input_strides), *grads), None
+
+
+class CpuLink(Link):
+    """Does all of it. A `bare` problem has a pointwise step alone."""
+
+    pulls = True
+
+    def __init__(
+        self, problem: Problem, bare: bool, before: Norm | None, pulled: str | None
+    ) -> None:
+        self.problem, self.normalises = problem, before is not None
+        if before:
+            options = problem.options._replace(input_activation=before.settings.activation)
+            problem = problem._replace(options=options)
+        self.plan: Any = cpu.Native(problem, (bare, self.normalises, CODES[pulled]))
+        self._operator = self.plan.operator
+        self._measures = self._operator.measures()
+
+    def forward(
+        self, input: Tensor, table: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        output = self.plan.new_output(input)
+        moments = _floats(self.problem.out_channels, 1, 3) if self._measures else None
+        self._operator.forward(*addresses(input, *weights, bias, output, None, table, moments))
+        return output, moments
+
+    def backward(
+        self,
+        grad: Tensor,
+        pull: Sequence[Tensor],
+        input: Tensor,
+        table: Tensor | None,
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> tuple[Gradients, Tensor | None]:
+        grads = self.plan.new_gradients(weights, needs)
+        sums = _floats(2, self.problem.channels) if table is not None and needs[0] else None
+        self._operator.backward(
+            *addresses(grad, input, *weights, *grads, pull[0], None, table, sums, pull[1])
+        )
+        return grads, sums
+
+
+def link(problem: Problem, bare: bool, before: Norm | None, pulled: str | None) -> Link | None:
+    """None where torch should run the convolution. `pulled` is the activation that the gradient
+    of the next BatchNorm's output still has to pass.
+    """
+    plan = dispatch.plan(problem)
+    if isinstance(plan, cpu.Native) and plan.name != "cpu:planar":
+        return CpuLink(problem, bare, before, pulled)
+    return None if bare or plan.differentiable else Link(plan, before)
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
