@@ -382,3 +382,31 @@ def test_sm_90_has_no_spills(backward):
     norm = reference.Recomputed(problem, torch.float32, Settings(True, 0.1, 1e-5, None)).norm
     launch = cuda.choose(problem, norm, backward, backward, H100)
     assert not compiler.build(launch.kernel, 90).spills
+
+
+def test_a_batch_of_one_stays_channels_last():
+    assert_matches_branches(make_block(), make_data((1, 8, 6, 7), layout="nhwc"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"), [("nhwc", (3, 5, 7, 5)), ("nchw", (4, 5, 4, 6)), ("nchw", (2, 5, 33, 35))]
+)
+def test_a_dense_block_sums_its_normalisations_in_one_step(cuda_device, layout, shape):
+    block = make_block(5, 7, groups=1).to(cuda_device)
+    input = make_data(shape, "fp32", layout, cuda_device)
+    assert "SummedNorms" in copy.deepcopy(block)(input).grad_fn.name()
+    assert_matches_branches(block, input)
+
+
+def test_a_dense_blocks_gradients_have_gradients(cuda_device):
+    block, results = make_block(4, 8, groups=1).to(cuda_device), []
+    exact, input = copy.deepcopy(block).double(), make_data((3, 4, 4, 4), device=cuda_device)
+    for model, run, leaf in (
+        (block, ACBlock.forward, input),
+        (exact, three_branches, input.double()),
+    ):
+        output = run(model, leaf.requires_grad_())
+        [grad] = torch.autograd.grad(output.sin().sum(), leaf, create_graph=True)
+        results.append(torch.autograd.grad(grad.square().sum(), [*model.parameters()]))
+    for pair in zip(*results, strict=True):
+        assert_near(*pair, slack=30)

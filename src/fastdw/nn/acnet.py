@@ -16,6 +16,7 @@ from fastdw.norm.branches import batch_filter, centred, frozen_filter
 from fastdw.norm.convolution import computing_dtype
 from fastdw.norm.functional import affine, is_bare, is_ordinary, tracking
 from fastdw.norm.problem import layout_of
+from fastdw.norm.summed import summed_norms
 from fastdw.problem import Window, suggests_channels_last
 
 
@@ -276,19 +277,16 @@ class ACBlock(nn.Module):
         )
 
     def _branches(self, input: Tensor, convs: Sequence[Any], norms: Sequence[Any]) -> Tensor:
-        """Three convolutions. Each normalisation adds the sum so far as its residual."""
-        total: Any = None
-        for index, (conv, source) in enumerate(zip(convs, self._sources(input), strict=True)):
+        values = []
+        for conv, source in zip(convs, self._sources(input), strict=True):
             if is_bare(conv, nn.Conv2d) and conv.padding_mode == "zeros":
                 geometry = conv.stride, conv.padding, conv.dilation, conv.groups
-                value = conv2d(source, conv.weight, None, *geometry)
+                values.append(conv2d(source, conv.weight, None, *geometry))
             else:
-                value = conv(source)
-            if self.shared_bn:
-                total = value if total is None else total + value
-            else:
-                total = apply_norm(norms[index], value, None, total)
-        return apply_norm(self.bn, total) if self.shared_bn else total
+                values.append(conv(source))
+        if self.shared_bn:
+            return apply_norm(self.bn, values[0] + values[1] + values[2])
+        return summed_norms(norms, values)
 
 
 def _summed(weights: Sequence[Tensor]) -> Tensor:
