@@ -98,6 +98,10 @@ def test_any_tile_that_overlaps_its_steps(where, monkeypatch, seed):
 def test_the_planner_fuses_where_an_h100_favoured_it():
     assert any(fusing.forwards(layer((128, 144, 56, 56), 32, False, stride=2), H100, False))
     assert not any(fusing.forwards(layer((128, 128, 56, 56), 128, False), H100, False))
+    odd, cramped = layer((64, 128, 147, 147), 128, False), H100._replace(register_margin=64)
+    assert any(fusing.forwards(odd, H100, True))
+    assert any(fused.options(odd, cramped, True))
+    assert not any(fusing.forwards(odd, cramped, True))
     assert any(fusing.backwards(layer((64, 128, 147, 147), 128, False), True, H100))
     assert any(fusing.backwards(layer((128, 128, 56, 56), 256, True, stride=2), True, H100))
     assert not any(fusing.backwards(layer((128, 256, 28, 28), 256, False), True, H100))

@@ -25,12 +25,14 @@ def forwards(problem: Problem, device: Device, measures: bool) -> Iterator[Optio
     if problem.pointwise > FORWARD_LIMIT[problem.channels_last]:
         return
     options = problem.options
-    moved = _bytes(
-        problem, 1, 2, 1 + measures + 3 * options.residual + 2 * bool(options.activation)
-    )
+    moved = _bytes(problem, 1, 2, 1 + 3 * options.residual + 2 * bool(options.activation))
     most = math.inf
     if not problem.channels_last and moved >= LEAST_BYTES:
         most = moved / FORWARD_RATES[_layout(problem)] / device.processors
+        if measures:  # Its tile may be smaller, so its rival is the best forward and another pass.
+            plain = forwards(problem, device._replace(register_margin=0), False)
+            most = min((cost for cost, _ in plain), default=most)
+            most += _bytes(problem, 0, 0, 1) / FORWARD_RATES["even planes"] / device.processors
     # With fewer outputs, several blocks share a processor and overlap each other's steps.
     for overlaps in (False, True) if problem.pointwise > fused.GROUP_OUTPUTS else (False,):
         found = fused.options(problem, device, measures, overlaps)
