@@ -1,6 +1,5 @@
 """What several test files share."""
 
-import dataclasses
 import importlib.util
 import os
 import shlex
@@ -53,15 +52,9 @@ def interpreting():
     """Forces the triton backend, in Triton's interpreter."""
     if not INTERPRETS:
         pytest.skip("needs Triton, and no GPU in sight")
-    from triton.runtime import interpreter
+    from interpreter import hastened
 
-    # Its overflow checks are slow, and only its debug mode reads their results.
-    builder = interpreter.interpreter_builder
-    options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    with (
-        mock.patch.object(builder, "options", options),
-        fastdw.backend("triton"),
-    ):
+    with hastened(), fastdw.backend("triton"):
         yield
 
 
