@@ -4,7 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import TypeVar
@@ -236,19 +236,27 @@ def _choose(
             return ask(BACKENDS[forced], True)
         except BackendError as error:
             raise type(error)(f"the {forced} backend cannot run this call: {error}") from error
-    name = device.type
-    try:
-        if name in BACKENDS:
-            return ask(BACKENDS[name], False)
-    except BackendError as error:
-        if name == "cuda" and not _has_cuda_runtime(device):
-            with suppress(BackendError):
-                return ask(triton, False)
-        if isinstance(error, BackendMissingError):
-            _warn_once(
-                f"fastdw is using torch's convolution in place of its {name} kernels: {error}"
-            )
-    return ask(reference, False)
+    missing: dict[str, BackendError] = {}
+    for name in usual_backends(device):
+        try:
+            chosen, taken = ask(BACKENDS[name], False), f"its {name} kernels"
+            break
+        except BackendError as error:
+            if isinstance(error, BackendMissingError):
+                missing[name] = error
+    else:
+        chosen, taken = ask(reference, False), "torch's convolution"
+    for name, reason in missing.items():
+        _warn_once(f"fastdw is using {taken} in place of its {name} kernels: {reason}")
+    return chosen
+
+
+def usual_backends(device: torch.device) -> Iterator[str]:
+    """Those that are asked before torch's, in turn, when none is forced."""
+    if device.type in BACKENDS:
+        yield device.type
+    if device.type == "cuda" and not _has_cuda_runtime(device):
+        yield "triton"
 
 
 def _has_cuda_runtime(device: torch.device) -> bool:

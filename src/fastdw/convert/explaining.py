@@ -157,12 +157,18 @@ def _kind(layer: Any) -> str:
 def _why_refused(call: Any) -> str:
     if dispatch.forced_backend() == "torch":
         return "the torch backend is forced"
-    if isinstance(call, dispatch.Call) and call.problem.device.type in dispatch.BACKENDS:
-        try:
-            dispatch.BACKENDS[call.problem.device.type].plan(call.problem, forced=False)
-        except BackendError as error:
-            return str(error)
-    return "no kernel for this device or dtype"
+    reasons = {}
+    if isinstance(call, dispatch.Call):
+        for name in dispatch.usual_backends(call.problem.device):
+            try:
+                dispatch.BACKENDS[name].plan(call.problem, forced=False)
+            except BackendError as error:
+                reasons[name] = str(error)
+    elif "triton" in (dispatch.forced_backend(), *dispatch.usual_backends(call.norm.device)):
+        return "the triton backend has no BatchNorm kernels"
+    if len(reasons) > 1:
+        return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    return next(iter(reasons.values()), "no kernel for this device or dtype")
 
 
 def _why_torch(layer: nn.Module) -> str:

@@ -59,11 +59,14 @@ class NormPlan(ABC):
 
 
 def choose(device: torch.device, planners: Mapping[str, Callable[[], Chosen]]) -> Chosen | None:
-    """The plan of the forced backend, or else of the device's own. None stands for torch."""
+    """The plan of the forced backend, or else of the device's own. None stands for torch.
+
+    Torch also serves a backend that has no planner here, such as Triton.
+    """
 
     def ask(module: ModuleType, forced: bool) -> Chosen | None:
         name = next(name for name, known in dispatch.BACKENDS.items() if known is module)
-        planner = None if name == "torch" else planners.get(name) or planners.get(device.type)
+        planner = planners.get(name)
         return planner() if planner else None
 
     return dispatch._choose(device, dispatch.forced_backend(), ask)
