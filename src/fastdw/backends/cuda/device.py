@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from fastdw.backends.integers import ceil_div as ceil_div
+
 WARP = 32
 # A kernel is compiled under one of these caps; each gives a whole number of warps to a scheduler.
 REGISTER_CAPS = (96, 128, 168, 255)
@@ -53,10 +55,6 @@ def properties(index: int) -> Device:
         found.shared_memory_per_multiprocessor,
         found.max_threads_per_multi_processor,
     )
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastdw.backends.integers import ceil_div
 from fastdw.backends.plan import Gradients
 from fastdw.backends.triton import tiles
 from fastdw.backends.triton.kernels.banded import SHIFTS
 from fastdw.backends.triton.launch import Constants, Launch, window
 from fastdw.backends.triton.runtime import Runner
 from fastdw.backends.triton.steps import Finish, Lazy, transposition
-from fastdw.backends.triton.tiles import ceil_div, power_of_two
+from fastdw.backends.triton.tiles import power_of_two
 from fastdw.problem import Axis, Problem
 
 _WIDEST = 64  # Columns of a tile.

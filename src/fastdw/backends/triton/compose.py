@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fastdw.backends.composer import Composer
+from fastdw.backends.integers import ceil_div
 from fastdw.backends.plan import Gradients
 from fastdw.backends.triton import runtime
 from fastdw.backends.triton.launch import Constants, Launch
 from fastdw.backends.triton.runtime import Runner
-from fastdw.backends.triton.tiles import ceil_div, power_of_two
+from fastdw.backends.triton.tiles import power_of_two
 
 _ELEMENTS = 1024  # Of a tile.
 

@@ -39,7 +39,7 @@ class Stencil(Lazy):
         options = self.problem.options
         self.once(self._forward, options.keeps_preactivation)
         if options.D is None:
-            self.once(self._backward, True, True, False, options.activation is not None)
+            self.once(self._backward, True, True, options.activation is not None)
 
     def forward(self, input: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         output = self.new_output(input)
@@ -68,26 +68,31 @@ class Stencil(Lazy):
     ) -> Gradients:
         grads = self.new_gradients(weights, needs)
         if any(needs):
-            run, finish = self.once(self._backward, *needs, kept is not None)
-            sums = finish and finish.new_sums(input)
-            run(grad_output, weights[0], None, None, input, kept, grads[0], sums)
-            if finish:
-                finish.run(sums, *grads[1:])
+            for run, finish in self.once(
+                self._backward, needs[0], any(needs[1:]), kept is not None
+            ):
+                sums = finish and finish.new_sums(input)
+                run(grad_output, weights[0], None, None, input, kept, grads[0], sums)
+                if finish:
+                    finish.run(sums, *grads[1:])
         return grads
 
     def _forward(self, keeps: bool) -> Runner:
         return self._pass(Pass(keeps=keeps))[0]
 
     def _backward(
-        self, to_input: bool, to_weight: bool, to_bias: bool, keeps: bool
-    ) -> tuple[Runner, Finish | None]:
-        return self._pass(Pass(True, to_input, to_weight or to_bias, to_bias, keeps))
+        self, to_input: bool, to_parameters: bool, keeps: bool
+    ) -> list[tuple[Runner, Finish | None]]:
+        work = Pass(True, to_input, to_parameters, keeps)
+        return [self._pass(part) for part in patches.divided(self.problem, work)]
 
     def _pass(self, work: Pass) -> tuple[Runner, Finish | None]:
         problem = self.problem
-        patch = patches.cheapest(problem, work)
-        registers = runtime.registers(stencil.launch(patch, self.gpu), problem.device)
-        launch = stencil.launch(patch, self.gpu, registers)
+        for patch in patches.ranked(problem, work):
+            usage = runtime.usage(stencil.launch(patch, self.gpu), problem.device)
+            if not usage.spills:
+                break
+        launch = stencil.launch(patch, self.gpu, usage.registers)
         shape = launch.sizes[-1], problem.depthwise_channels, problem.taps
         return self.load(launch), Finish(problem, *shape) if work.sums else None
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastdw.backends.integers import ceil_div
 from fastdw.backends.plan import Gradients
 from fastdw.backends.triton import tiles
 from fastdw.backends.triton.launch import Constants, Launch, window
 from fastdw.backends.triton.runtime import Runner
 from fastdw.backends.triton.steps import Finish, Lazy
-from fastdw.backends.triton.tiles import ceil_div
 
 _ELEMENTS = 1024  # Of a tile.
 

@@ -13,6 +13,15 @@ class Gpu(NamedTuple):
 
     processors: int
     warp: int = 32
+    stages: int = 3  # Of a channels_last walk. More than one needs asynchronous copies.
+    threads: int = 128  # Of a stencil program.
+
+
+class Usage(NamedTuple):
+    """What one thread of a compiled kernel needs. Zero stands for unknown."""
+
+    registers: int = 0
+    spills: bool = False
 
 
 class Constants(SimpleNamespace):
@@ -32,6 +41,11 @@ class Launch(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int = 0  # The most for a thread; zero leaves it to the compiler.
+
+    @property
+    def code(self) -> "Launch":
+        """The same for all launches that share a binary."""
+        return self._replace(programs=0, sizes=(0,) * len(self.sizes), reach=2**31 * self.is_wide)
 
     @property
     def relaxed(self) -> "Launch":

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fastdw.backends.triton.kernels.language import INTERPRETED
-from fastdw.backends.triton.launch import Constants, Gpu, Launch
+from fastdw.backends.triton.launch import Constants, Gpu, Launch, Usage
 from fastdw.errors import BackendError, BackendMissingError
 
 # Takes the kernel's tensors in order. None is a null pointer.
@@ -35,7 +35,12 @@ def gpu(device: torch.device) -> Gpu:
         raise BackendError(
             f"it needs compute capability 8.0 or newer, and this GPU has {found.arch / 10}"
         )
-    return Gpu(torch.cuda.get_device_properties(device).multi_processor_count, found.warp_size)
+    return described(found, torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def described(target: GPUTarget, processors: int) -> Gpu:
+    """On AMD, Triton would copy ahead into registers, which takes twice as many."""
+    return Gpu(processors, target.warp_size, 3 if target.backend == "cuda" else 1)
 
 
 @cache
@@ -51,12 +56,14 @@ def load(launch: Launch, device: torch.device) -> Runner:
     """Compiles if it must. Safe on any thread."""
     if INTERPRETED:
         return _interpreted(launch)
-    return _direct(launch, _loaded(_code_of(launch), device), device.index)
+    return _direct(launch, _loaded(launch.code, device), device.index)
 
 
-def registers(launch: Launch, device: torch.device) -> int:
-    """Of one thread. Zero in the interpreter."""
-    return 0 if INTERPRETED else _loaded(_code_of(launch), device).n_regs
+def usage(launch: Launch, device: torch.device) -> Usage:
+    if INTERPRETED:
+        return Usage()
+    binary = _loaded(launch.code, device)
+    return Usage(binary.n_regs, binary.n_spills > 0)
 
 
 def compiled(launch: Launch, target: GPUTarget) -> Any:
@@ -74,12 +81,6 @@ def compiled(launch: Launch, target: GPUTarget) -> Any:
     if launch.registers and target.backend == "cuda":
         options["maxnreg"] = launch.registers
     return triton.compile(source, target, options)
-
-
-def _code_of(launch: Launch) -> Launch:
-    """The same for all launches that share a binary."""
-    sizes = (0,) * len(launch.sizes)
-    return launch._replace(programs=0, sizes=sizes, reach=2**31 * launch.is_wide)
 
 
 @cache

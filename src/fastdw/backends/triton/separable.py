@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fastdw import activations
+from fastdw.backends.integers import ceil_div
 from fastdw.backends.plan import Gradients, Plan
 from fastdw.backends.triton import tiles
 from fastdw.backends.triton.launch import Constants, Launch, window
 from fastdw.backends.triton.runtime import Runner
 from fastdw.backends.triton.steps import Finish, Lazy
-from fastdw.backends.triton.tiles import ceil_div
 from fastdw.backends.unfused import Unfused
 from fastdw.problem import Problem
 

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fastdw.backends.integers import ceil_div
 from fastdw.backends.plan import Plan
 from fastdw.backends.triton import runtime, tiles
 from fastdw.backends.triton.launch import Constants, Launch
 from fastdw.backends.triton.runtime import Runner
-from fastdw.backends.triton.tiles import ceil_div
 from fastdw.problem import Problem
 
 Step = TypeVar("Step")
@@ -22,6 +22,8 @@ class Lazy(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.gpu = runtime.gpu(problem.device)
+        if runtime.INTERPRETED:
+            self.gpu = self.gpu._replace(threads=tiles.interpreted_threads(problem))
         self._steps_made: dict[Hashable, Any] = {}
 
     def load(self, launch: Launch) -> Runner:

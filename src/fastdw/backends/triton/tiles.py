@@ -2,14 +2,18 @@
 
 import math
 
+from fastdw.backends.integers import ceil_div
 from fastdw.problem import Problem
 
-THREADS = 128  # Of a stencil program.
 STENCIL_TAPS = 49  # The most that stay in registers.
 REGISTERS = 220  # The most that a stencil thread is estimated to need.
+SPILL_STEP = 12  # How many fewer the next patch needs, after one that spills.
 PRODUCTS = 640  # The most that one step unrolls, which bounds the time to compile.
 ACCESSES = 36  # Likewise its loads and stores, unless even the smallest patch has about as many.
-LATENCY = 900  # Cycles that a step waits for its loads.
+STAGED = 48  # The most elements that a channels_last thread copies ahead for one step.
+LATENCY = 900  # Cycles that an NCHW step waits for its loads.
+STAGED_LATENCY = 150  # Those that a channels_last step waits at its barriers.
+L2_BYTES = 24  # What L2 gives a processor in a cycle.
 WAVES = 4  # Programs of a launch, over those that the GPU holds at a time.
 SUM_WAVES = 2  # The same where each program leaves partial sums.
 CHANNEL_BLOCK = 64  # The widest, in channels_last.
@@ -28,10 +32,6 @@ FUSED_ELEMENTS = 2048  # Of that tile.
 FUSED_TOTALS = 16384  # The most outputs of a program.
 
 VECTOR_BYTES = 16
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two(least: int) -> int:
@@ -54,6 +54,11 @@ def channel_block(channels: int, widest: int, least: int = 16) -> int:
 def resident_warps(registers: int) -> int:
     """How many a processor with 64K registers holds."""
     return 4 * max(min(64 // ceil_div(registers, 8), 12), 1)
+
+
+def interpreted_threads(problem: Problem) -> int:
+    """An operation takes the interpreter as long on a large tile, so large tensors get those."""
+    return min(max(power_of_two(math.prod(problem.input_shape)) // 256, 128), 4096)
 
 
 def reach(problem: Problem) -> int:

@@ -147,6 +147,7 @@ def correlate(
     drop = i * K.rows.dilation - K.rows.padding
     top, bottom = tl.maximum(-drop, 0), tl.minimum(height - drop, out_height)
     slabs = (tl.maximum(bottom - top, 0) + (K.slab - 1)) // K.slab
+    period = tl.maximum(slabs, 1)  # Copies that run ahead divide by it even if there is no step.
     line = tl.arange(0, K.images * K.slab)[:, None]
     column, n = left + shift + tl.arange(0, K.depth)[None, :], tl.arange(0, K.span)[None, :]
     has_column = (column < width + K.lead) & ~(column < K.lead)
@@ -155,7 +156,7 @@ def correlate(
     grad += (plane * out_height + line % K.slab) * out_width + (left + n)
     total = tl.full((K.depth, K.span), 0.0, tl.float32)
     for step in loop(part, (batch + (K.images - 1)) // K.images * slabs, parts):
-        image, row = step // slabs * K.images, top + step % slabs * K.slab
+        image, row = step // period * K.images, top + step % period * K.slab
         live = (line // K.slab < batch - image) & (line % K.slab < bottom - row)
         values = fetch(input + (image * K.channels * height + row) * width, live & has_column)
         at = (image * K.channels * out_height + row) * out_width

@@ -10,7 +10,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _EMULATES_BF16 = tl.constexpr(INTERPRETED)
 
 
-def _interpreted_loop(*bounds: Any) -> Iterator[int]:
+def _interpreted_loop(*bounds: Any, num_stages: int = 1) -> Iterator[int]:
     """Triton 3.6 cannot make an index of a run-time value under numpy 2.4."""
     yield from range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
@@ -32,8 +32,21 @@ def is_given(pointer: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _unsigned(index: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32, bitcast=True)
+
+
+@inline
 def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return (index >= 0) & (index < size)
+    """In one comparison, to which a negative index is a huge one."""
+    return _unsigned(index) < size
+
+
+@inline
+def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """The quotient and remainder of numbers that are not negative, in half the instructions."""
+    quotient = (_unsigned(index) // _unsigned(size)).to(size.dtype)
+    return quotient, index - quotient * size
 
 
 @inline

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fastdw.backends.triton.kernels.activation import activate, gradient
 from fastdw.backends.triton.kernels.language import (
+    divide,
     dot,
     fetch,
     inline,
@@ -45,21 +46,21 @@ def _depthwise(
 ) -> tl.tensor:
     """The intermediate before its activation. Pixels are counted through the batch."""
     pixels, height, width, out_height, out_width = sizes
-    line = pixel // out_width
-    top = line % out_height * K.rows.stride - K.rows.padding
-    left = pixel % out_width * K.columns.stride - K.columns.padding
-    input += ((line // out_height * height + top) * width + left) * K.channels + channel
+    line, column = divide(pixel, out_width)
+    image, row = divide(line, out_height)
+    top, left = row * K.rows.stride - K.rows.padding, column * K.columns.stride - K.columns.padding
+    input += ((image * height + top) * width + left) * K.channels + channel
     live = (pixel < pixels) & (channel < K.channels)
     total = tl.load(table + K.rows.taps * K.columns.taps * K.padded + channel)
     total = tl.broadcast_to(total, (K.tile, K.block))
     # A loop of one turn makes Triton rearrange the sum for the matrix units, and not every load.
     for _ in loop(0, tl.minimum(pixels, 1)):
         for i in tl.static_range(K.rows.taps):
-            row = input + i * K.rows.dilation * width * K.channels
+            pointers = input + i * K.rows.dilation * width * K.channels
             has_row = live & within(top + i * K.rows.dilation, height)
             for j in tl.static_range(K.columns.taps):
                 mask = has_row & within(left + j * K.columns.dilation, width)
-                value = read(row + j * K.columns.dilation * K.channels, mask)
+                value = read(pointers + j * K.columns.dilation * K.channels, mask)
                 tap = tl.load(table + (i * K.columns.taps + j) * K.padded + channel)
                 total += activate(value, K.input_activation) * tap
     return total
