@@ -299,6 +299,11 @@ def test_what_is_fused():
         inference = notes(model.eval(), X)
     assert inference["dw"][1] == "with BatchNorm, ReLU, dense 1x1, BatchNorm, residual"
     assert inference["bn2"][1] == "in dw"
+    with torch.no_grad():
+        assert notes(accelerate(mobile().eval()), X)["0.0"] == (
+            "cpu:pointwise",
+            "with BatchNorm, ReLU6",
+        )
 
 
 def test_explain_gives_reasons_and_changes_nothing():

@@ -63,7 +63,6 @@ def test_the_choice_of_kernel(problem, name):
     [
         make_problem((2, 1, 50, 50), 3, multiplier=64),
         make_problem((2, 16, 50, 50), 3, multiplier=8, channels_last=True),
-        make_problem((32, 64, 3, 3), 3, pointwise=64),
     ],
 )
 def test_torch_gets_what_it_wins_unless_we_are_forced(problem):

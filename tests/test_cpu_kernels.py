@@ -43,6 +43,8 @@ CUTS = {
     "separable planes, deep": ((2, 256, 50, 17), 3, 1, 1, 1, 1, 50),
     "separable, one tile": ((1, 530, 7, 7), 3, 1, 1, 1, 1, 300),
     "separable, one slab": ((2, 275, 15, 14), 3, 1, 1, 1, 1, 272),
+    "separable, stacked samples": ((7, 21, 9, 5), 3, (2, 1), (2, 1), 1, 2, 130),
+    "separable, stacked rows": ((67, 9, 3), 3, 2, 1, 1, 1, 10),
 }
 
 

@@ -67,14 +67,13 @@ auto on_addresses(void (cpu::Composer::*pass)(Pointers...) const) {
 void bind_options(py::module_& module) {
   using cpu::Activation;
   py::class_<cpu::Fusion>(module, "CpuFusion")
-      .def(py::init([](int input, int middle, int output, bool middle_bias, bool residual) {
-        return cpu::Fusion{Activation{input}, Activation{middle}, Activation{output}, middle_bias,
-                           residual};
-      }))
-      .def("in_series", [](cpu::Fusion fusion, bool bare, bool normalises, int pulled) {
-        fusion.bare = bare;
+      .def(py::init(
+          [](int input, int middle, int output, bool middle_bias, bool residual, bool bare) {
+            return cpu::Fusion{Activation{input}, Activation{middle}, Activation{output},
+                               middle_bias,       residual,           bare};
+          }))
+      .def("in_series", [](cpu::Fusion fusion, bool normalises, int pulled) {
         fusion.normalises = normalises;
-        fusion.pulls = true;
         fusion.pulled = Activation{pulled};
         return fusion;
       });

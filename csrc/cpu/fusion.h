@@ -9,11 +9,10 @@ namespace fastdw::cpu {
 struct Fusion {
   Activation input{}, middle{}, output{};
   bool middle_bias = false, residual = false;
-  bool composed = false;    // The filters come from W and D, and reach the kernels in fp32.
   bool bare = false;        // There is a pointwise step alone, and no filters.
+  bool composed = false;    // The filters come from W and D, and reach the kernels in fp32.
   bool normalises = false;  // A BatchNorm comes before the input's activation.
-  bool pulls = false;       // The backward starts after a BatchNorm and its `pulled` activation.
-  Activation pulled{};
+  Activation pulled{};  // That of the BatchNorm after the output, if a backward starts from there.
 
   constexpr bool maps_input() const { return normalises || input != Activation::kIdentity; }
 };
@@ -48,7 +47,7 @@ struct BackwardTensors {
   // sums are those that its backward takes.
   const void* table;
   void* sums;
-  const void* pull;  // Where it `pulls`. What is `kept` is then its output.
+  const void* pull;  // Of the BatchNorm after the output, which is then what is `kept`.
 };
 
 }  // namespace fastdw::cpu

@@ -15,11 +15,15 @@ char* origin(const Kernels& kernels, const Image& image, const Box& box) {
 // small planes fill the transposes.
 template <class Body>
 void for_runs(const Kernels& kernels, const Image& image, const Box& box, Body body) {
-  const Index rows = length(box.columns) == image.width ? length(box.rows) : 1;
-  char* const first = origin(kernels, image, box);
-  for (Index y = box.rows.begin; y < box.rows.end; y += rows) {
-    const Index offset = (y * image.width + box.columns.begin) * image.pixel;
+  const bool whole = length(box.columns) == image.width;
+  char* first = origin(kernels, image, box);
+  for (Index y = box.rows.begin, top = 0; y < box.rows.end;) {
+    for (; y >= top + image.height; top += image.height)
+      first += image.sample * element_size(image.dtype);
+    const Index rows = whole ? std::min(box.rows.end, top + image.height) - y : 1;
+    const Index offset = ((y - top) * image.width + box.columns.begin) * image.pixel;
     body(first + offset * element_size(image.dtype), y, rows * length(box.columns));
+    y += rows;
   }
 }
 
@@ -68,7 +72,8 @@ Image dense_image(const Kernels& kernels, const void* data, Dtype dtype, bool ch
           channel,
           channel * kernels.lanes,
           in_place,
-          pixelwise};
+          pixelwise,
+          height};
 }
 
 // Both layouts step by an odd number of vectors or cache lines, which spreads them over the sets of

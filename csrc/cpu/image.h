@@ -16,9 +16,10 @@ struct Image {
   Index sample, copy, pixel, channel, block;  // Steps, in elements.
   bool in_place = false;                      // Whether kernels work on its blocks where they lie.
   bool pixelwise = false;  // Whether a copy is a `matrix_view` unless another is asked for.
+  Index height = 1;
 };
 
-// Part of one copy of one sample.
+// Part of one copy of one sample. Rows past the last are those of the next samples.
 struct Box {
   Index sample, copy;
   Range rows, columns, channels;

@@ -7,7 +7,7 @@ namespace fastdw::cpu {
 namespace {
 
 // A tile's input, intermediate and output share the second-level cache with the next one's input.
-constexpr Index kTileFloats = 64 << 10;
+constexpr Index kTileFloats = 32 << 10;
 
 }  // namespace
 
@@ -36,10 +36,10 @@ bool Separable::outputs_in_place() const {
   return g.dtype == Dtype::kFloat32 && g.channels_last && g.pointwise % kernels_.lanes == 0;
 }
 
-Index Separable::tile_pixels(Index channels, bool pulls) const {
+Index Separable::tile_pixels(Index channels) const {
   const Geometry& g = geometry_;
-  // Planes are staged with their halo, which larger tiles repeat less. A pull reads more.
-  const Index room = kTileFloats * (g.channels_last ? 1 : 2) / (pulls ? 2 : 1);
+  // Planes are staged with their halo, which larger tiles repeat less.
+  const Index room = kTileFloats * (g.channels_last ? 1 : 4);
   return std::max(std::min(kWeightPixels, g.pointwise),
                   ceil_div(room, channels * (1 + inputs_per_output()) + g.pointwise));
 }
@@ -75,7 +75,7 @@ void Separable::forward(const ForwardTensors& t) const {
   chunks.limit_to(kDepth);
   Tiling tiles(g.batch, depthwise_.forward_stencil(),
                {g.pointwise, 1, panel_width(kernels_, g.pointwise)});
-  tiles.limit_pixels(tile_pixels(chunks.longest(), false));
+  tiles.limit_pixels(tile_pixels(chunks.longest()), stacked_pixels());
   Split slabs = plan_slabs(tiles.tiles(), 1, 1, kMostSlabPixels / tiles.tile_pixels());
   std::optional<Measure> measure;
   if (t.moments) {  // Tiles then fix the order of sums, and cannot follow the thread count.

@@ -27,6 +27,9 @@ class Separable {
 
   // Each tile reads the whole pointwise weight, and this many pixels pay for that.
   static constexpr Index kWeightPixels = 192;
+  // Small samples go together, up to this many pixels: 5 to 10% faster than singly at 7x7 and
+  // 10x10.
+  static constexpr Index kStackedPixels = 416;
 
   Tiling backward_tiling() const;
   Side output_side() const { return {geometry_.pointwise, 1, false}; }
@@ -34,7 +37,8 @@ class Separable {
   Image output_image(const void* data, bool in_place) const;
   Image weight_image(const void* data) const;
   void move_bias(decltype(stage) direction, const void* bias, float* blocks) const;
-  Index tile_pixels(Index channels, bool pulls) const;
+  Index tile_pixels(Index channels) const;
+  Index stacked_pixels() const { return std::min(kStackedPixels, geometry_.pointwise / 2); }
   Index inputs_per_output() const;
   double cycles() const;  // A rough cost of the forward.
 

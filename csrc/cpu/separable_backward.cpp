@@ -228,8 +228,9 @@ Tiling Separable::backward_tiling() const {
                channel_split(kernels_, g.channels, panel_width(kernels_, g.channels)));
   tiles.groups.limit_to(kDepth);
   tiles.rows.unit = std::min(g.height.stride, g.height.size);
-  tiles.limit_pixels(std::min(tile_pixels(tiles.groups.longest(), fusion_.pulls), kMostSlabPixels) *
-                     inputs_per_output());
+  tiles.limit_pixels(
+      std::min(tile_pixels(tiles.groups.longest()), kMostSlabPixels) * inputs_per_output(),
+      stacked_pixels() * inputs_per_output());
   // A tile must pay for computing the halo beside it, and for moving the one above it.
   const Index least_columns = 4 * (stencil.width.span() - 1);
   const Index least_rows = (stencil.height.span() - 1) / 4;

@@ -8,6 +8,11 @@ namespace {
 // Upright sweeps take turns on this much of each row, which then stays in the second-level cache.
 constexpr Index kTurnFloats = 8 << 10;
 
+// A matrix product gains from taking several small samples at once.
+Index stackable(const Geometry& g) {
+  return g.pointwise && g.height.out * g.width.out <= 128 ? std::min<Index>(g.batch, 64) : 1;
+}
+
 }  // namespace
 
 // Vectors that lie a multiple of 8 cache lines apart compete for a few sets of the first-level
@@ -39,6 +44,7 @@ void Sweeps::run(const Kernels& kernels, const Box& box, double share) {
 }
 
 Range Reach::window(Range targets) const {
+  if (targets.end > this->targets()) return share(targets);
   Range range = {targets.begin * axis.stride - axis.padding,
                  (targets.end - 1) * axis.stride - axis.padding + span()};
   if (backward) {
@@ -49,6 +55,7 @@ Range Reach::window(Range targets) const {
 }
 
 Range Reach::share(Range targets) const {
+  if (targets.end > this->targets()) return {0, targets.end / this->targets() * sources()};
   const auto boundary = [&](Index target) -> Index {
     if (target == 0) return 0;
     if (target == axis.size) return axis.out;
@@ -71,6 +78,7 @@ Stencil::Stencil(const Kernels& kernels, const Geometry& geometry, bool backward
     : height{geometry.height, backward},
       width{geometry.width, backward},
       upright(upright),
+      most_stacked(stackable(geometry)),
       kernels_(kernels),
       along_(upright ? height : width),
       across_(upright ? width : height),
@@ -92,6 +100,9 @@ void Stencil::plan_rows() {
       RowTaps& row = rows_[across_.backward ? in : out];
       if (row.count++ == 0) row = {across_.backward ? out : in, tap, 1};
     }
+  }
+  for (Index row = 0; row < (most_stacked - 1) * across_.targets(); ++row) {
+    rows_.push_back({rows_[row].source + across_.sources(), rows_[row].tap, rows_[row].count});
   }
 }
 

@@ -79,6 +79,7 @@ class Stencil {
 
   const Reach height, width;
   const bool upright;
+  const Index most_stacked;  // Whole samples that one box may hold.
 
  private:
   // Target `target + j * target_step` reads source `source + (j + i) * source_step` through tap

@@ -20,7 +20,8 @@ bool halve(Split& split, Index least) {
 }  // namespace
 
 Tiling::Tiling(Index batch, const Stencil& stencil, Split groups)
-    : batch(batch),
+    : most_stacked(stencil.most_stacked),
+      samples{batch, batch},
       rows{stencil.height.targets(), 1, stencil.upright ? stencil.strip_step() : 1},
       columns{stencil.width.targets(), 1, stencil.upright ? 1 : stencil.strip_span()},
       groups(groups),
@@ -29,15 +30,22 @@ Tiling::Tiling(Index batch, const Stencil& stencil, Split groups)
 Box Tiling::box(Index tile, Index group) const {
   // Tiles go down an image before they go across, so that the rows of a halo are still in cache.
   const Index span = tile / rows.parts;
-  return {span / columns.parts, 0, rows[tile % rows.parts], columns[span % columns.parts],
+  const Range some = samples[span / columns.parts], down = rows[tile % rows.parts];
+  return {some.begin,
+          0,
+          {down.begin, length(some) * down.end},
+          columns[span % columns.parts],
           groups[group]};
 }
 
-void Tiling::limit_pixels(Index most) {
+void Tiling::limit_pixels(Index most, Index stacked) {
   flat = true;
   if (columns.size > 2 * most) columns.limit_to(most);
   rows.limit_to(columns.parts > 1 ? 1 : most / columns.size);
-  if (batch * rows.parts == 1) columns.even_out();
+  if (samples.size * rows.parts == 1) columns.even_out();
+  if (rows.parts * columns.parts > 1) return;
+  samples.limit_to(std::min(most_stacked, std::max(most, stacked) / (rows.size * columns.size)));
+  samples.even_out();
 }
 
 void Tiling::limit_window(const Stencil& stencil, Index most) {
@@ -52,6 +60,12 @@ void Tiling::limit_window(const Stencil& stencil, Index most) {
 }
 
 bool Tiling::refine(Index least_pixels, Index least_channels) {
+  if (samples.longest() > 1) {
+    if (halve(groups, 4 * least_channels)) return true;  // A lone tile needs no packed weights.
+    if (tile_pixels() < 2 * least_pixels) return halve(groups, least_channels);
+    samples.parts = std::min(samples.size, 2 * samples.parts);
+    return true;
+  }
   if (upright) {
     return halve(columns, ceil_div(least_pixels, rows.longest())) ||
            halve(groups, least_channels) || halve(rows, ceil_div(least_pixels, columns.longest()));

@@ -37,9 +37,9 @@ class Geometry:
 
 class CpuFusion:
     def __init__(
-        self, input: int, middle: int, output: int, middle_bias: bool, residual: bool, /
+        self, input: int, middle: int, output: int, middle_bias: bool, residual: bool, bare: bool, /
     ) -> None: ...
-    def in_series(self, bare: bool, normalises: bool, pulled: int, /) -> CpuFusion: ...
+    def in_series(self, normalises: bool, pulled: int, /) -> CpuFusion: ...
 
 class CpuComposer:
     def __init__(

@@ -310,6 +310,14 @@ def describe(
     return problem
 
 
+def describe_pointwise(
+    input: Tensor, weights: Sequence[Tensor], bias: Tensor | None, options: Options = PLAIN
+) -> Problem:
+    """A 1x1 convolution, as a separable one whose depthwise filters are single taps."""
+    taps = input.new_empty(input.shape[1], *[1] * (input.dim() - 1))
+    return describe(input, (taps, *weights), bias, Window(), options)
+
+
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], problem: Problem) -> None:
     """Validates a tensor of the backward pass."""
     _check_like_input(name, tensor, problem.dtype_of(name), problem.device)

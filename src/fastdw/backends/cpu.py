@@ -25,12 +25,15 @@ _THREAD_POOL = ("torch_parallel_for", "torch_get_num_threads")
 class Native(Plan):
     """Each pass is one native call on the addresses of its tensors.
 
-    `series` holds the arguments of `CpuFusion.in_series`, for a caller that uses `operator` itself.
+    A `bare` problem has a pointwise step alone, and no depthwise weight. `series` holds the
+    arguments of `CpuFusion.in_series`, for a caller that uses `operator` itself.
     """
 
-    def __init__(self, problem: Problem, series: tuple[bool, bool, int] | None = None) -> None:
+    def __init__(
+        self, problem: Problem, series: tuple[bool, int] | None = None, bare: bool = False
+    ) -> None:
         super().__init__(problem)
-        native, bare = _native(), series is not None and series[0]
+        native = _native()
         geometry = native_geometry(_as_one_row(problem) if bare else problem)
         isa, options = instruction_set(), problem.options
         if problem.pointwise:
@@ -45,6 +48,7 @@ class Native(Plan):
             CODES[options.activation],
             options.depthwise_bias,
             options.residual,
+            bare,
         )
         if series:
             fusion = fusion.in_series(*series)
@@ -191,9 +195,6 @@ def _why_torch_wins(problem: Problem) -> str | None:
     scattered = problem.channels_last and not problem.pointwise
     if problem.multiplier >= 8 and (problem.channels <= 4 or scattered):
         return "with a multiplier of 8 or more on few or channels_last channels"
-    # Our matrix products take one sample at a time, and trained at 0.8x on single pixels.
-    if problem.pointwise and problem.batch > 1 and problem.height.out * problem.width.out < 4:
-        return "on a separable convolution with fewer than 4 output pixels"
     return None
 
 

@@ -12,6 +12,7 @@ from fastdw import dispatch
 from fastdw.convert import classes, kinds, runner
 from fastdw.convert.accelerating import CONVOLUTIONS, check_model, is_depthwise
 from fastdw.convert.folding import copied
+from fastdw.convert.pointwise import Pointwise
 from fastdw.errors import BackendError
 from fastdw.nn import DOConv1d, DOConv2d
 from fastdw.norm.call import Call as NormCall
@@ -87,7 +88,7 @@ class _Watcher:
                 self._done.append(group)
         elif event == "call" and code.co_name in ("forward", "forward_keeping") and self._open:
             call = frame.f_locals.get("self")
-            if isinstance(call, (dispatch.Call, NormCall, Series)):
+            if isinstance(call, (dispatch.Call, NormCall, Pointwise, Series)):
                 self._open[-1].calls.append(call)
 
     def rows(self, names: dict[nn.Module, str]) -> list[Row]:
@@ -138,6 +139,8 @@ def _short_name(step: Any) -> str:
 
 
 def _kernel(call: Any) -> str:
+    if isinstance(call, Pointwise):
+        return call.plan.name
     if isinstance(call, Series):
         names = [stage.link.plan.name for stage in call.stages if stage.link]
         return " ".join(dict.fromkeys([*names, _kernel(call.stages[-1].norm)]))

@@ -28,6 +28,7 @@ from fastdw.convert.kinds import (
     is_in_place,
     kind_of,
 )
+from fastdw.convert.pointwise import pointwise
 from fastdw.dispatch import forced_backend
 from fastdw.functional import depthwise_conv, separable_conv
 from fastdw.nn import DOConv1d, DOConv2d
@@ -117,6 +118,8 @@ def advance(layers: list[Any], i: int, kinds: Kinds, x: Any, residual: Any) -> A
             return _norm(layers, i, kinds, x, residual)
         if kind == DEPTHWISE:
             fused = _depthwise(layers, i, kinds, x, residual, None)
+        elif kind == DENSE and DEPTHWISE in kinds and not (torch.is_grad_enabled() or _compiling()):
+            fused = _dense(layers, i, kinds, x, residual)
         elif kinds[i + 1] == DEPTHWISE and kind in FUNCTIONS and _may_lead(kind, layer):
             fused = _depthwise(layers, i + 1, kinds, x, residual, kind)
     if fused is not None:
@@ -198,11 +201,7 @@ def _series(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -
 
 
 def _pointwise_step(conv: Any, x: Tensor, channels: int) -> Convolution | None:
-    # Only the CPU has such a kernel, and torch's 16-bit products may have matrix instructions.
-    is_ours = x.is_cpu and computing_dtype(x) == torch.float32 and forced_backend() in (None, "cpu")
-    if is_ours and _is_pointwise(conv, channels, x.dim() - 2):
-        return Convolution([conv.weight], conv.bias)
-    return None
+    return Convolution([conv.weight], conv.bias) if _is_cpu_pointwise(conv, x, channels) else None
 
 
 def _depthwise_step(
@@ -248,7 +247,7 @@ def _depthwise(
     if not (pairs and _is_pointwise(layers[i], weight.shape[0], x.dim() - 2)):
         return depthwise_conv(input, weight, bias, *geometry, **first, activation=between), i
 
-    folds = infers and (not x.is_cpu or x.numel() >= CPU_PIXELS_A_CHANNEL * x.shape[1] ** 2)
+    folds = infers and _folds_pointwise(x)
     second, shift, i = _with_norm(layers[i].weight, layers[i].bias, layers, i + 1, kinds, folds)
     joins = kinds[i] == JOIN and _fits_separable(residual, conv, weight, second, x)
     activation = _trailing(kinds[i + joins], infers)
@@ -261,6 +260,24 @@ def _depthwise(
         activation=activation,
     )
     return output, i + joins + (activation is not None)
+
+
+def _dense(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance | None:
+    """1x1, [BatchNorm], [residual], [activation], for inference beside a depthwise layer."""
+    conv = layers[i]
+    if x.dim() != 4 or not _is_cpu_pointwise(conv, x, x.shape[1]):
+        return None
+    weight, bias, i = _with_norm(conv.weight, conv.bias, layers, i + 1, kinds, _folds_pointwise(x))
+    shape = (x.shape[0], weight.shape[0], *x.shape[2:])
+    joins = kinds[i] == JOIN and _is_like(residual, shape, x.dtype, x)
+    activation = _trailing(kinds[i + joins], True)
+    options = Options(residual=joins, activation=activation)
+    output = pointwise(x, [weight, residual] if joins else [weight], bias, options)
+    return None if output is None else (output, i + joins + (activation is not None))
+
+
+def _folds_pointwise(x: Tensor) -> bool:
+    return not x.is_cpu or x.numel() >= CPU_PIXELS_A_CHANNEL * x.shape[1] ** 2
 
 
 def _with_norm(
@@ -292,6 +309,12 @@ def _may_lead(name: str, activation: Any) -> bool:
 def _trailing(kind: str | None, infers: bool) -> str | None:
     """Fused, a ReLU6 saves its output and not its input. Inductor saves neither."""
     return kind if kind in FUNCTIONS and (infers or not (kind == "relu6" or _compiling())) else None
+
+
+def _is_cpu_pointwise(conv: Any, x: Tensor, channels: int) -> bool:
+    """Only the CPU has such a kernel, and torch's 16-bit products may have matrix instructions."""
+    is_ours = x.is_cpu and computing_dtype(x) == torch.float32 and forced_backend() in (None, "cpu")
+    return is_ours and _is_pointwise(conv, channels, x.dim() - 2)
 
 
 def _is_pointwise(conv: Any, channels: int, dims: int) -> bool:

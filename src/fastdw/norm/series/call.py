@@ -18,7 +18,7 @@ from fastdw.norm import problem as norm_problem
 from fastdw.norm.call import Call
 from fastdw.norm.problem import Norm, Operands, Settings
 from fastdw.norm.series.links import Link, link
-from fastdw.problem import Options, Problem, Window, describe
+from fastdw.problem import Options, Problem, describe, describe_pointwise
 
 Tensors = Sequence[Any]
 
@@ -196,15 +196,13 @@ class Series:
     ) -> Problem:
         if self._casts:
             _, weights, bias = ops.autocast(input, weights, bias, form.options)
-        window = Window()
         if form.geometry:
             stride, padding, dilation = form.geometry
-            window = arguments.window(
-                weights[0], stride, padding, dilation, form.options.kernel_size
-            )
-        else:  # It is described as a separable convolution whose filters are single taps.
-            weights = (input.new_empty(input.shape[1], *[1] * (input.dim() - 1)), *weights)
-        problem = describe(input, weights, bias, window, form.options)
+            kernel_size = form.options.kernel_size
+            window = arguments.window(weights[0], stride, padding, dilation, kernel_size)
+            problem = describe(input, weights, bias, window, form.options)
+        else:
+            problem = describe_pointwise(input, weights, bias)
         _require(problem.channels_last == (self._layout == torch.channels_last))
         return problem
 

@@ -68,7 +68,7 @@ class CpuLink(Link):
         if before:
             options = problem.options._replace(input_activation=before.settings.activation)
             problem = problem._replace(options=options)
-        self.plan: Any = cpu.Native(problem, (bare, self.normalises, CODES[pulled]))
+        self.plan: Any = cpu.Native(problem, (self.normalises, CODES[pulled]), bare)
         self._operator = self.plan.operator
         self._measures = self._operator.measures()
 
