@@ -16,7 +16,10 @@ from fastdw.problem import Axis, Problem
 
 MIB = 2**20
 # Bytes read plus written. A CPU is timed with warm caches, so its bandwidth depends on the size.
-COPY_BYTES = {"cpu": [MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB], "cuda": [1024 * MIB]}
+COPY_BYTES = {
+    "cpu": [count * MIB for count in (1, 4, 8, 16, 24, 32, 48, 64, 128, 256)],
+    "cuda": [1024 * MIB],
+}
 MATRIX_SIDE = {"cpu": 640, "cuda": 8192}
 LAUNCHES = 256
 SECONDS_EACH = 0.1
