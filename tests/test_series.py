@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import os
+import random
 
 import pytest
 import torch
@@ -118,6 +120,39 @@ def test_separable_layers_and_do_conv(device, layout, ran):
     input = make_data((3, 8, 7, 9), "fp32", layout, device)
     assert_trains_as_torch(nn.Sequential(*first, *second), input)
     assert [len(series.stages) for series in ran] == [2]
+
+
+def test_a_separable_layer_in_two_steps_normalises_as_it_loads(device, ran):
+    layers = nn.BatchNorm2d(16), nn.SiLU(), depthwise(16), *after(nn.Conv2d(16, 264, 1, bias=False))
+    assert_trains_as_torch(nn.Sequential(*layers), make_data((3, 16, 5, 6), "fp32", "nhwc", device))
+    [series] = ran
+    assert series.stages[1].link.normalises
+
+
+@pytest.mark.usefixtures("each_cpu_build")
+def test_random_series(ran):
+    """FASTDW_DRAWS sets how many."""
+    draw = random.Random(os.environ.get("FASTDW_SEED", 0))
+    for _ in range(count := int(os.environ.get("FASTDW_DRAWS", 12))):
+        narrow, wide, size = (
+            draw.randint(1, 40),
+            draw.choice([2, 7, 16, 44, 64, 300]),
+            draw.choice([1, 2, 3, 3, 5, 7]),
+        )
+        options = {name: draw.choice([1, 1, 2, 3]) for name in ("stride", "dilation", "multiplier")}
+        model = inverted(
+            narrow, wide, size=size, padding=options["dilation"] * (size // 2), **options
+        )
+        if draw.random() < 0.4:  # The last two convolutions become a separable one.
+            del model[4:6]
+        shape = (
+            draw.randint(6, 9),
+            narrow,
+            draw.randint(4, 9),
+            draw.randint(4, draw.choice([9, 40])),
+        )
+        assert_trains_as_torch(model, make_data(shape, layout=draw.choice([*LAYOUTS])), slack=300)
+    assert len(ran) == count
 
 
 def test_one_dimension_and_biases(ran):

@@ -90,7 +90,7 @@ class Plan(ABC):
     def normalising(self, activation: str | None) -> "Plan | None":
         """A plan that applies a BatchNorm and this activation to the input as it loads it.
 
-        Only a depthwise plan with no options is asked. The BatchNorm's table follows the weight,
+        Only a plan with no options is asked. The BatchNorm's table follows the weights,
         and has no entry in `needs`. The input's gradient is that of the activated value.
         """
         return None

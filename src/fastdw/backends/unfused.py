@@ -90,6 +90,10 @@ class Unfused(Plan):
         grad_middle_bias = () if middle_bias is None else grads[-1:]
         return (*grads[:2], grad_second, *grad_middle_bias, *grads[2:-1], grad_bias)
 
+    def normalising(self, activation: str | None) -> Plan | None:
+        depthwise = self.depthwise.normalising(activation)
+        return depthwise and _Normalising(self.problem, depthwise, self.pointwise)
+
     def _steps(self, items: Sequence[Item]) -> tuple[Sequence[Item], Item | None, Sequence[Item]]:
         """Sorts the weights into the first step's, its bias, and the second step's."""
         if len(items) == 2:
@@ -99,3 +103,9 @@ class Unfused(Plan):
         end = start + (options.D is not None)
         bias = items[2] if options.depthwise_bias else None
         return (items[0], *items[start:end]), bias, (items[1], *items[end:])
+
+
+class _Normalising(Unfused):
+    def _steps(self, items: Sequence[Item]) -> tuple[Sequence[Item], None, Sequence[Item]]:
+        """The table, which comes last, is the first step's."""
+        return items[::2], None, items[1:2]

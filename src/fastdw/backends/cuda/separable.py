@@ -94,6 +94,10 @@ class Separable(Unfused):
         backward.run(grad_output, input, weights, grads)
         return *grads, grad_output.sum([0, *range(2, grad_output.dim())]) if needs[3] else None
 
+    def normalising(self, activation: str | None) -> Plan | None:
+        """The fused kernels save more passes than that would."""
+        return None if self._fuses() else super().normalising(activation)
+
     def has_forward(self) -> bool:
         """Whether the forward is one kernel, options included."""
         return self._forward() is not None

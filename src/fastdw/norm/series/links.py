@@ -23,7 +23,7 @@ class Link:
     def __init__(self, plan: Plan, before: Norm | None) -> None:
         self.problem = problem = plan.problem
         loading = None
-        if before and problem.options == PLAIN and not problem.pointwise:
+        if before and problem.options == PLAIN:
             loading = plan.normalising(before.settings.activation)
         self.plan, self.normalises = loading or plan, loading is not None
         self._input_strides = problem.strides(problem.input_shape)
