@@ -16,6 +16,7 @@ from support import HAS_GPU, emulating, interpreting
 
 import fastdw
 from fastdw import dispatch
+from fastdw.backends import cuda
 
 settings.register_profile(
     "fastdw",
@@ -108,3 +109,20 @@ def cuda_device(request, fresh_plans):
     """`device` for the cuda backend alone, with no plan left from another test."""
     with fastdw.backend("cuda") if request.param == "gpu" else emulating():
         yield torch.device("cuda:0" if request.param == "gpu" else "cpu")
+
+
+@pytest.fixture
+def launches(cuda_device, monkeypatch):
+    """The name and the first two tensors of each launch."""
+    runtime, seen = cuda.runtime_for(cuda_device), []
+    load = runtime.load
+
+    def recording(launch):
+        run = load(launch)
+        return lambda reads, writes: (
+            seen.append((launch.kernel.function, *reads[:2])),
+            run(reads, writes),
+        )
+
+    monkeypatch.setattr(runtime, "load", recording)
+    return seen

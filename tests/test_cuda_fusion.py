@@ -5,29 +5,11 @@ import torch
 from support import assert_matches_oracle, torch_depthwise
 
 import fastdw
-from fastdw.backends import cuda
 from fastdw.backends.measuring import measured, request
 from fastdw.bench.samples import make_problem, public_function, random_sample
 from fastdw.problem import Options
 
 layouts = pytest.mark.parametrize("channels_last", [False, True])
-
-
-@pytest.fixture
-def launches(cuda_device, monkeypatch):
-    """The name and the first two tensors of each launch."""
-    runtime, seen = cuda.runtime_for(cuda_device), []
-    load = runtime.load
-
-    def recording(launch):
-        run = load(launch)
-        return lambda reads, writes: (
-            seen.append((launch.kernel.function, *reads[:2])),
-            run(reads, writes),
-        )
-
-    monkeypatch.setattr(runtime, "load", recording)
-    return seen
 
 
 @layouts

@@ -1,4 +1,4 @@
-"""The tiled kernels that apply a BatchNorm and its activation as they read their input."""
+"""The tiled kernels that do the work of the BatchNorms before and after them."""
 
 from functools import partial
 from itertools import product
@@ -96,6 +96,60 @@ def test_the_weight_gradient_alone_and_the_statistics(cuda_device):
     )
 
 
+def spread(problem, rows):
+    return rows.double().view(len(rows), -1, *[1] * problem.dims)
+
+
+def passed_back(activation, z, grad):
+    return activations.gradient(activation, z, grad) if activation else grad
+
+
+@pytest.mark.parametrize(
+    ("name", "pulled", "needs"),
+    [
+        ("3x3", "relu6", ALL),
+        ("3x3 planes", "silu", ALL),
+        ("strided", None, (True, False, False)),
+        ("multiplier", "hardswish", ALL),
+        ("1-D", "relu", (False, True, False)),
+    ],
+)
+def test_the_backward_pulls_and_gates(cuda_device, monkeypatch, name, pulled, needs):
+    monkeypatch.setattr(tiled, "LINKING_MARGIN", 0.01)
+    problem, plan, sample, table = prepared(name, cuda_device)
+    activation, offset = CASES[name][3:]
+    input, grad, weight = sample.input.detach(), sample.grad_output, sample.weights[0]
+    after, slopes = torch.randn(6, problem.out_channels, device=cuda_device).split(4)
+    after[0] += offset
+    output = (torch.randn_like(grad) + spread(problem, after)[0]).to(grad)
+    linked = plan.linked_backward(needs, pulled)
+    assert (linked.pulls, linked.gates) == (True, needs[0])
+    grads, sums = linked.run(grad, (output, after, slopes), input, table, [weight])
+    assert [each is not None for each in (*grads, sums)] == [*needs, needs[0]]
+
+    mean, _, scale, bias, shift, slope = spread(problem, torch.cat((after, slopes)))
+    gap = output - mean
+    pull = passed_back(pulled, gap * scale + bias, grad.double()) * scale - gap * slope - shift
+    size = (2 * grad * scale).abs() + (gap * slope).abs() + shift.abs()
+    mean, _, scale, bias = spread(problem, table)
+    gap = input - mean
+    z = gap * scale + bias
+    value = activations.FUNCTIONS.get(activation, torch.clone)(z)
+    _, to_input, to_weight, to_bias = oracle.exact(problem, pull, value, [weight], sample.bias)
+    sizes = oracle.exact(problem, size, value.abs(), [weight.abs()], sample.bias)[1:]
+    gated = passed_back(activation, z, to_input)
+    noise, rounding = bounds.summation(input[:, 0].numel()), torch.finfo(problem.dtype).eps
+    # The weight's gradient meets the rounded value.
+    errors = 2 * noise * sizes[0], (noise + rounding / 2) * sizes[1], noise * sizes[2]
+    for result, truth, error in zip(grads, (gated, to_weight, to_bias), errors, strict=True):
+        allowed = bounds.Bounded(truth, error).rounded(problem.dtype).error
+        assert result is None or ((result - truth).abs() <= allowed).all()
+    axes = [0, *range(2, input.dim())]
+    for i, factor in enumerate((1, gap) if needs[0] else ()):
+        error = sums[..., i].double().sum(1) - (gated * factor).sum(axes)
+        assert (error.abs() <= (errors[0] * factor).abs().sum(axes)).all()
+
+
 def test_a_kernel_that_does_not_fit_is_replaced_by_two_steps(cuda_device, monkeypatch):
     choose = planner.choose
 
@@ -128,6 +182,20 @@ def test_it_is_offered_where_it_pays(kernel, multiplier, activation, offered):
     assert searched.normalising(activation) is plain.normalising(activation)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "activation", "gates", "pulls"),
+    [(3, "relu6", True, True), (5, "silu", True, False), (3, "gelu", False, False)],
+)
+def test_the_backward_is_linked_where_that_pays(kernel, activation, gates, pulls):
+    problem = make_problem(
+        (128, 96, 56, 56), kernel, 1, kernel // 2, dtype=torch.bfloat16, channels_last=True
+    )
+    extras, needs = tiled.Extras(normalises=True, activation=activation), tiled.Needs(*ALL)
+    choices = *tiled.links(needs, extras, activation), extras
+    best = next(each for each in choices if any(tiled.options(problem, needs, H100, each)))
+    assert (best.gates, best.pulls) == (gates, pulls)
+
+
 @needs_nvrtc
 def test_sm_90_has_no_spills():
     runtime = SimpleNamespace(device=H100, spills=lambda kernel: compiler.build(kernel, 90).spills)
@@ -137,3 +205,6 @@ def test_sm_90_has_no_spills():
         )
         extras = tiled.Extras(measures=needs is None, normalises=True, activation="silu")
         assert unspilled(partial(planner.choose, problem, needs, extras=extras), runtime)
+        if needs:
+            extras = extras._replace(gates=True, pulls=True, pulled="relu6")
+            assert unspilled(partial(planner.choose, problem, needs, extras=extras), runtime)

@@ -14,6 +14,7 @@ from test_norm import LAYOUTS, assert_near, each_cpu_build, make_data  # noqa: F
 from torch import nn
 
 import fastdw
+from fastdw.backends import cuda
 from fastdw.convert.kinds import ACTIVATIONS
 from fastdw.norm.series import call
 
@@ -84,6 +85,22 @@ def test_a_depthwise_layer_normalises_as_it_loads(device, layout, ran):
     assert_trains_as_torch(model, make_data((3, 16, 9, 12), "fp32", layout, device))
     [series] = ran
     assert series.stages[1].link.normalises
+
+
+@pytest.mark.parametrize(
+    ("spilling", "sums", "passes"), [(None, 1, 1), ("kPulls", 1, 3), ("kGates", 3, 1)]
+)
+def test_a_cuda_backward_does_the_batchnorms_passes_if_it_fits(
+    cuda_device, launches, monkeypatch, spilling, sums, passes
+):
+    runtime = cuda.runtime_for(cuda_device)
+    monkeypatch.setattr(runtime, "spills", lambda kernel: dict(kernel.config).get(spilling))
+    model = nn.Sequential(
+        nn.BatchNorm2d(16), nn.SiLU(), *after(depthwise(16)), *after(depthwise(16))
+    )
+    assert_trains_as_torch(model, make_data((3, 16, 4, 4), "fp32", "nhwc", cuda_device))
+    names = [name for name, *_ in launches]
+    assert (names.count("norm_sums"), names.count("norm_backward")) == (sums, passes)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -259,6 +276,8 @@ def test_what_a_series_declines_runs_step_by_step():
     model = fastdw.accelerate(nn.Sequential(*after(depthwise(8)), *after(depthwise(4, 3, 2))))
     with pytest.raises(RuntimeError, match="to have 4 channels"):
         model(input)
+    with pytest.raises(TypeError, match="weight is a NoneType"):
+        fastdw.conv_bn_act(input, None, norm)
 
 
 def test_explain_names_the_kernels():

@@ -17,6 +17,7 @@ struct DepthwiseParams {
   View source, input, owned;
   int zero_bytes;  // The stages follow the row of zeros.
   int stages, stage_bytes;
+  int output_offset;  // A backward that pulls keeps the output so far after its gradient.
 };
 
 // Reads the block's filters, then calls fetch(stage, tile) ahead of compute(stage, tile).
@@ -105,18 +106,22 @@ FASTDW_INLINE void depthwise_forward(const DepthwiseParams& p, In<C> input, In<C
   if constexpr (C::kMeasures) statistics.write(p.tiling, moments);
 }
 
-// Leaves partial[part][filter][taps + 1] for finish_gradients.
+// Leaves partial[part][filter][taps + 1] for finish_gradients. `table` and `sums` belong to the
+// BatchNorm before the convolution, and `output`, `next_table` and `slopes` to the one after it.
 template <typename C>
 FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_output, In<C> input,
-                                      In<C> weight, const void* table, Out<C> grad_input,
-                                      float* partial) {
+                                      In<C> weight, const void* table, In<C> output,
+                                      const float* next_table, const float* slopes,
+                                      Out<C> grad_input, float* partial, float* sums) {
   constexpr int kOutputs = Patch<C>::kOutputs, kSums = Patch<C>::kTaps + 1;
   using Grad = Operand<typename C::SourceLayout, kOutputs, typename C::Rows, typename C::Columns>;
   using Input = Operand<typename C::OwnedLayout, C::kVec, OwnAxis<typename C::Rows>,
                         OwnAxis<typename C::Columns>>;
   const Tiling& tiling = p.tiling;
   const Point place = tiling.place();
-  const Normaliser<C> norm(table, first_lane(tiling) + place.channel, tiling.extent.channel);
+  const int lane = first_lane(tiling) + place.channel;
+  Normaliser<C> norm(table, lane, tiling.extent.channel);
+  const Puller<C> next(next_table, slopes, lane, tiling.extent.channel);
   float totals[kOutputs][kSums] = {};
 
   Patch<C> patch;
@@ -124,20 +129,25 @@ FASTDW_INLINE void depthwise_backward(const DepthwiseParams& p, In<C> grad_outpu
       p, patch, weight, nullptr,
       [&](Shared stage, Point tile) {
         Grad::fetch(p.source, stage, grad_output, tile);
-        if constexpr (C::kNeedsWeight || C::kInputActivation != kIdentity) {
+        if constexpr (C::kPulls) Grad::fetch(p.source, stage + p.output_offset, output, tile);
+        if constexpr (C::kNeedsWeight || C::kGates || C::kInputActivation != kIdentity) {
           Input::fetch(p.input, stage, input, tile);
         }
       },
       [&](Shared stage, Point tile) {
         if (tiling.has_work(tile, place)) {
-          patch.backward(typename Grad::Source(p.source, stage, tile, place),
-                         norm.reading(typename Input::Source(p.input, stage, tile, place)),
-                         typename Input::Sink(p.owned, grad_input, tile, place), totals);
+          const typename Grad::Source grads(p.source, stage, tile, place);
+          const typename Grad::Source outputs(p.source, stage + p.output_offset, tile, place);
+          const typename Input::Source inputs(p.input, stage, tile, place);
+          const typename Input::Sink sink(p.owned, grad_input, tile, place);
+          patch.backward(next.reading(grads, outputs), norm.reading(inputs),
+                         norm.writing(inputs, sink), totals);
         }
         if constexpr (C::kNeedsInput) Input::flush(p.owned, grad_input, tile);
       });
 
   if constexpr (C::kNeedsWeight) store_totals(tiling, totals, partial);
+  if constexpr (C::kGates) norm.store_sums(tiling, sums);
 }
 
 // The arguments of `large_pass`. The forward takes D or a BatchNorm's table for `input`, and its
@@ -146,7 +156,8 @@ template <typename C>
 FASTDW_INLINE void tiled_pass(const DepthwiseParams& p, In<C> source, In<C> input, In<C> weight,
                               In<C> bias, Out<C> result, float* partial) {
   if constexpr (C::kBackward) {
-    depthwise_backward<C>(p, source, input, weight, bias, result, partial);
+    depthwise_backward<C>(p, source, input, weight, bias, nullptr, nullptr, nullptr, result,
+                          partial, nullptr);
   } else {
     depthwise_forward<C>(p, source, weight, input, input, bias, result, partial);
   }

@@ -255,18 +255,28 @@ class Patch {
   float weights_[kOutputs][kTaps];
 };
 
+// Adds each lane's value(i) over the block, and calls finish(part, lane, i, total), where the lane
+// counts along the whole tensor. Overwrites the start of shared memory.
+template <int kCount, typename Value, typename Finish>
+FASTDW_INLINE void sum_over_block(const Tiling& tiling, Value value, Finish finish) {
+  int part = block_index();
+  const int first = tiling.slices.split(part) * tiling.lanes;
+  const Point place = tiling.place();
+  sum_over_groups<kCount>(
+      place.channel, least(tiling.lanes, tiling.extent.channel - first), tiling.group(place),
+      tiling.groups(), value,
+      [&](int lane, int i, float total) { finish(part, first + lane, i, total); });
+}
+
 // Adds up the block's totals, and leaves partial[part][filter][taps + 1] for finish_gradients.
 template <int kFilters, int kSums>
 FASTDW_INLINE void store_totals(const Tiling& tiling, const float (&totals)[kFilters][kSums],
                                 float* partial) {
-  int part = block_index();
-  const int first = tiling.slices.split(part) * tiling.lanes;
-  const Point place = tiling.place();
-  float* to = partial + (i64(part) * tiling.extent.channel + first) * (kFilters * kSums);
-  sum_over_groups<kFilters * kSums>(
-      place.channel, least(tiling.lanes, tiling.extent.channel - first), tiling.group(place),
-      tiling.groups(), [&](int i) { return totals[i / kSums][i % kSums]; },
-      [&](int lane, int i, float total) { store(to + lane * (kFilters * kSums) + i, total); });
+  sum_over_block<kFilters * kSums>(
+      tiling, [&](int i) { return totals[i / kSums][i % kSums]; },
+      [&](int part, int lane, int i, float total) {
+        store(partial + (i64(part) * tiling.extent.channel + lane) * (kFilters * kSums) + i, total);
+      });
 }
 
 }  // namespace fastdw

@@ -1,7 +1,8 @@
 """What a backend hands back for a problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,21 @@ from fastdw.errors import BackendError
 from fastdw.problem import KERNEL_DTYPES, Problem
 
 Gradients = tuple[Tensor | None, ...]
+
+
+class LinkedBackward(NamedTuple):
+    """A convolution's backward pass, with what it does for the BatchNorms beside it.
+
+    `run(grad, pull, input, table, weights)` gives the gradients of `Plan.backward` and any sums.
+    `table` is that of the BatchNorm before, if the convolution normalises its input.
+    """
+
+    run: Callable[..., tuple[Gradients, Tensor | None]]
+    # It starts after the next BatchNorm. `pull` holds that one's input, its table, and the
+    # coefficients from its plan's `pull`.
+    pulls: bool = False
+    # The input's gradient passes the activation of the BatchNorm before, whose sums come with it.
+    gates: bool = False
 
 
 class Plan(ABC):
@@ -93,6 +109,10 @@ class Plan(ABC):
         Only a plan with no options is asked. The BatchNorm's table follows the weights,
         and has no entry in `needs`. The input's gradient is that of the activated value.
         """
+        return None
+
+    def linked_backward(self, needs: tuple[bool, ...], pulled: str | None) -> LinkedBackward | None:
+        """A backward pass that pulls or gates. To pull, it must pass the activation `pulled`."""
         return None
 
     def new_output(self, like: Tensor) -> Tensor:

@@ -163,7 +163,9 @@ def _norm(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> 
 
 def _series(layers: list[Any], i: int, kinds: Kinds, x: Tensor, residual: Any) -> Advance | None:
     """Convolutions and training-mode BatchNorms in turn, with at least one depthwise layer."""
-    if NORM not in kinds[i:] or not layers[kinds.index(NORM, i)].training or x.dim() < 3:
+    if DEPTHWISE not in kinds[i:] or NORM not in kinds[i:]:
+        return None
+    if not layers[kinds.index(NORM, i)].training or x.dim() < 3:
         return None
     steps: list[Any] = []
     count = end = 0

@@ -55,7 +55,7 @@ class CudaNorm(NormPlan):
         self._sum_finishes: dict[int, Runner] = {}
 
     def forward(self, operands: Operands, keeps: bool) -> tuple[Tensor, Tensor | None]:
-        input, residual, weight, bias, mean, variance, _, _ = operands
+        input, residual, weight, bias, mean, variance, _, moments = operands
         input = aligned(input)
         if residual is not None:
             residual = aligned(residual)
@@ -65,7 +65,8 @@ class CudaNorm(NormPlan):
             self._forward((input, residual, mean, variance, weight, bias), (output, kept))
             return output, kept
         table = self.table(operands)
-        self._forward((input, residual, table), (output,))
+        run = self._forward if moments is None else self._measured_forward
+        run((input, residual, table), (output,))
         return output, table
 
     def table(self, operands: Operands) -> Tensor:
@@ -90,21 +91,40 @@ class CudaNorm(NormPlan):
         residual: Tensor | None,
         table: Tensor,
         needs: Sequence[bool],
+        sums: Tensor | None = None,
     ) -> Gradients:
+        """`sums` come from a convolution that has already taken the activation's gradient."""
         grad, input = aligned(grad_output), aligned(input)
-        grad_input = grad_residual = slopes = grad_weight = grad_bias = None
-        if residual is not None:
-            residual, grad_residual = aligned(residual), torch.empty_like(input)
+        grad_input = slopes = grad_residual = grad_weight = grad_bias = None
         if self._training or residual is not None or needs[2] or needs[3]:
-            add, parts = self._sums
-            sums = self.new_floats(self.norm.shape[1], parts, 2)
-            add((grad, input, residual, table), (sums, grad_residual))
-            slopes, grad_weight, grad_bias = self.finish_sums(sums, table, *needs[2:])
+            pulled = self.pull(grad, input, residual, table, needs, sums)
+            slopes, grad_residual, grad_weight, grad_bias = pulled
         if needs[0]:
             grad_input = torch.empty_like(input)
             grad = grad if grad_residual is None else grad_residual
-            self._backward((grad, input, table, slopes), (grad_input,))
+            run = self._backward if sums is None else self._gated_backward
+            run((grad, input, table, slopes), (grad_input,))
         return grad_input, grad_residual, grad_weight, grad_bias
+
+    def pull(
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        residual: Tensor | None,
+        table: Tensor,
+        needs: Sequence[bool],
+        sums: Tensor | None,
+    ) -> Gradients:
+        """`backward`, with the slopes of the input's gradient in its place."""
+        grad_residual = None
+        if sums is None:
+            if residual is not None:
+                residual, grad_residual = aligned(residual), torch.empty_like(input)
+            add, parts = self._sums
+            sums = self.new_floats(self.norm.shape[1], parts, 2)
+            add((aligned(grad_output), aligned(input), residual, table), (sums, grad_residual))
+        slopes, grad_weight, grad_bias = self.finish_sums(sums, table, *needs[2:])
+        return slopes, grad_residual, grad_weight, grad_bias
 
     def finish_sums(self, sums: Tensor, table: Tensor, *needs: bool) -> Tensors:
         """The slopes that the input's gradient takes, and the weight's and the bias's gradient."""
@@ -133,6 +153,11 @@ class CudaNorm(NormPlan):
         return self.load_walk(step, self.norm.settings.activation, self.norm.residual)[0]
 
     @cached_property
+    def _measured_forward(self) -> Runner:
+        step = launches.MEASURED_FORWARD
+        return self.load_walk(step, self.norm.settings.activation, self.norm.residual)[0]
+
+    @cached_property
     def _sums(self) -> tuple[Runner, int]:
         return self.load_walk(
             launches.SUMS, self.norm.settings.activation, self.norm.gates_residual
@@ -142,3 +167,7 @@ class CudaNorm(NormPlan):
     def _backward(self) -> Runner:
         activation = None if self.norm.residual else self.norm.settings.activation
         return self.load_walk(launches.BACKWARD, activation)[0]
+
+    @cached_property
+    def _gated_backward(self) -> Runner:
+        return self.load_walk(launches.GATED_BACKWARD)[0]

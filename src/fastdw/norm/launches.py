@@ -62,15 +62,18 @@ class Pass(NamedTuple):
     kept: int  # Floats that a thread keeps of each channel.
     fields: int = 0  # Floats in a partial total.
     header: str = "norm.cuh"
+    follows: bool = False  # Whether it comes straight after a convolution, with no totals between.
 
 
-# A pass that leaves totals goes backwards. It starts on what its producer left in L2, and ends
-# where the pass after it starts.
+# A pass that leaves totals, or `follows`, goes backwards. It starts on what its producer left in
+# L2, and ends where the pass after it starts.
 MOMENTS = Pass("norm_moments", 2, 80, 4, 0, 3)
 FORWARD = Pass("norm_forward", 4, 80, 4, 3)
 FROZEN = Pass("norm_frozen", 8, 80, 4, 3)
 SUMS = Pass("norm_sums", 6, 128, 4, 3, 2)
 BACKWARD = Pass("norm_backward", 5, 128, 4, 5)
+MEASURED_FORWARD = FORWARD._replace(follows=True)
+GATED_BACKWARD = BACKWARD._replace(follows=True)
 SUMMED_FORWARD = Pass("summed_forward", 7, 128, 2, 9, 0, "summed.cuh")
 SUMMED_SUMS = Pass("summed_sums", 10, 128, 2, 3, 2, "summed.cuh")
 SUMMED_BACKWARD = Pass("summed_backward", 13, 255, 4, 12, 0, "summed.cuh")
@@ -101,7 +104,7 @@ def walk(
     capacity = device.processors * device.resident_blocks(THREADS, registers, shared_bytes)
     slices = params.slices.value
     parts = whole_waves(slices, ceil_div(params.items, params.groups * depth), capacity)
-    params = params._replace(parts=parts, reversed=step.fields > 0)
+    params = params._replace(parts=parts, reversed=step.fields > 0 or step.follows)
     return Launch(kernel, slices * parts, THREADS, shared_bytes, params)
 
 

@@ -16,7 +16,7 @@ from fastdw.backends.cuda.source import Launch
 from fastdw.backends.cuda.tiled import Extras, Needs
 from fastdw.backends.cuda.tiles import LINE
 from fastdw.backends.measuring import answer, is_requested
-from fastdw.backends.plan import Gradients, Plan, laid_out
+from fastdw.backends.plan import Gradients, LinkedBackward, Plan, laid_out
 from fastdw.problem import PLAIN, Problem
 
 MAX_SLICES = 16  # Widths of tensor that one layer is planned for.
@@ -41,6 +41,7 @@ class Depthwise(Plan):
         self._slices: dict[int, Plan] = {}
         self._normalising: dict[str | None, Plan | None] = {}
         self._backwards: dict[tuple[bool, ...], list[_Step] | None] = {}
+        self._linked: dict[tuple[object, ...], LinkedBackward | None] = {}
         self.name = f"cuda:{planner.family(problem, runtime.device)}"
 
     def prepare(self) -> None:
@@ -107,22 +108,54 @@ class Depthwise(Plan):
             self._normalising[activation] = Normalising(self, extras) if pays else None
         return self._normalising[activation]
 
+    def linked_backward(self, needs: tuple[bool, ...], pulled: str | None) -> LinkedBackward | None:
+        if self.name == "cuda:tiled" and (needs, pulled) not in self._linked:
+            wanted = Needs(*needs)
+            found = (self._link(wanted, each) for each in tiled.links(wanted, self._extras, pulled))
+            self._linked[needs, pulled] = next(filter(None, found), None)
+        return self._linked.get((needs, pulled))
+
+    def _link(self, needs: Needs, extras: Extras) -> LinkedBackward | None:
+        if not (launch := self._choose(needs, extras)):
+            return None
+        start, _, finish = self._loaded(needs, launch)
+        shape = self.problem.channels, launch.parts, 2
+
+        def run(
+            grad: Tensor,
+            pull: Sequence[Tensor],
+            input: Tensor,
+            table: Tensor | None,
+            weights: Sequence[Tensor],
+        ) -> tuple[Gradients, Tensor | None]:
+            grads = self.new_gradients(weights, needs)
+            totals = finish.new_sums(input) if finish else None
+            sums = input.new_empty(shape, dtype=torch.float32) if extras.gates else None
+            after = (aligned(pull[0]), *pull[1:]) if pull else (None,) * 3
+            reads = aligned(grad), aligned(input), aligned(weights[0]), table, *after
+            start(reads, (grads[0], totals, sums))
+            if finish:
+                finish.run((totals,), grads[1:])
+            return grads, sums
+
+        return LinkedBackward(run, extras.pulls, extras.gates)
+
     def _dense(self, input: Tensor) -> Tensor:
         return laid_out(input, self._input[1])
 
-    def _choose(self, needs: Needs | None, measures: bool = False) -> Launch | None:
-        extras = self._extras._replace(measures=measures)
+    def _choose(self, needs: Needs | None, extras: Extras) -> Launch | None:
         choose = partial(planner.choose, self.problem, needs, rank=self._rank, extras=extras)
         return unspilled(choose, self._runtime)
 
     @lazy
     def _measuring(self) -> tuple[Runner, int] | None:
-        launch = self._choose(None, measures=True) if self.name == "cuda:tiled" else None
+        extras = self._extras._replace(measures=True)
+        launch = self._choose(None, extras) if self.name == "cuda:tiled" else None
         return launch and (self._runtime.load(launch), launch.parts)
 
     @lazy
     def _forward(self) -> Runner | None:
-        launch = self._choose(None)
+        launch = self._choose(None, self._extras)
         return launch and self._runtime.load(launch)
 
     def _backward(self, needs: tuple[bool, ...]) -> "list[_Step] | None":
@@ -137,8 +170,11 @@ class Depthwise(Plan):
         return self._backwards[needs]
 
     def _step(self, needs: Needs) -> "_Step | None":
-        launch = self._choose(needs)
-        return launch and (
+        launch = self._choose(needs, self._extras)
+        return launch and self._loaded(needs, launch)
+
+    def _loaded(self, needs: Needs, launch: Launch) -> "_Step":
+        return (
             self._runtime.load(launch),
             needs.input,
             Finish(self.problem, self._runtime, launch.parts) if any(needs[1:]) else None,

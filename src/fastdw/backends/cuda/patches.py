@@ -118,6 +118,11 @@ class Patch(NamedTuple):
         return self.rows.window * self.columns.window
 
     @property
+    def overlap(self) -> float:
+        """How often each element of the source is read."""
+        return self.window / (self.rows.step * self.columns.step)
+
+    @property
     def weights(self) -> int:
         return self.filters * self.rows.taps * self.columns.taps
 

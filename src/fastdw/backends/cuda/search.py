@@ -20,7 +20,7 @@ from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.source import fingerprint
 from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.backends.measuring import request
-from fastdw.backends.plan import Gradients, Plan
+from fastdw.backends.plan import Gradients, LinkedBackward, Plan
 from fastdw.errors import BackendError
 from fastdw.problem import Problem
 
@@ -100,6 +100,9 @@ class Searched(Plan):
 
     def normalising(self, activation: str | None) -> Plan | None:
         return self._default.normalising(activation)
+
+    def linked_backward(self, needs: Step, pulled: str | None) -> LinkedBackward | None:
+        return self._default.linked_backward(needs, pulled)
 
     def _run(self, step: Step, method: str, *arguments: Any) -> Any:
         plan = self._winners.get(step)

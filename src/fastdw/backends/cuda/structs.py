@@ -65,6 +65,7 @@ class DepthwiseParams(NamedTuple):
     zero_bytes: int
     stages: int
     stage_bytes: int
+    output_offset: int
 
 
 class SeparableParams(NamedTuple):

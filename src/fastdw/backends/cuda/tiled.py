@@ -22,7 +22,13 @@ SLICE_BYTES = (64, 128, 256, 512)
 # Instructions for one element, as read from the SASS.
 NORMALISING_SLOTS = 4
 ACTIVATION_SLOTS = {None: 0, "relu": 1, "relu6": 2, "silu": 5, "hardswish": 5, "gelu": 26}
+GATING_SLOTS = 6
+PULLING_SLOTS = {"vectors": 6, "scalars": 7, "channels first": 9}
+SLOPE_SLOTS = {None: 0, "relu": 3, "relu6": 4, "silu": 9, "hardswish": 7, "gelu": 32}
 SLOTS_PER_BYTE = 33.5 / 3.0  # An H100 issues 33.5 T instructions, and copies 3.0 TB, a second.
+# The share of that rate in the main loop of the best channels-last 5x5 backward of h100-sweep.txt.
+ISSUED_SHARE = 0.52
+LINKING_MARGIN = 1.4  # For the smaller tiles that a second source leaves room for.
 
 
 class Needs(NamedTuple):
@@ -44,11 +50,37 @@ class Extras(NamedTuple):
     measures: bool = False  # The forward leaves its output's moments.
     normalises: bool = False  # A BatchNorm and then `activation` are applied to each input read.
     activation: str | None = None
+    gates: bool = False  # The backward passes that activation, and leaves that BatchNorm's sums.
+    pulls: bool = False  # The backward starts after the next BatchNorm and its activation `pulled`.
+    pulled: str | None = None
 
     @property
     def read_slots(self) -> int:
         """What normalising adds to each read of an input element."""
         return self.normalises * (NORMALISING_SLOTS + ACTIVATION_SLOTS[self.activation])
+
+    @property
+    def gate_slots(self) -> int:
+        """What gating adds to each input element."""
+        return self.gates * (GATING_SLOTS + SLOPE_SLOTS[self.activation])
+
+    def pull_slots(self, patch: Patch, channels_last: bool) -> int:
+        """What pulling adds to each read of an output's gradient."""
+        reads = "vectors" if patch.filters > 1 else "scalars"
+        return self.pulls * (
+            PULLING_SLOTS[reads if channels_last else "channels first"] + SLOPE_SLOTS[self.pulled]
+        )
+
+    def slots(self, patch: Patch, channels_last: bool) -> int:
+        """What they add to one patch."""
+        if not patch.rows.backward:
+            return patch.window * patch.vec * self.read_slots
+        own = patch.pixels * patch.vec * (self.read_slots + self.gate_slots)
+        return own + patch.window * patch.filters * self.pull_slots(patch, channels_last)
+
+    def registers(self, patch: Patch) -> int:
+        before = self.normalises * (3 * patch.vec + 8) + self.gates * (2 * patch.vec + 4)
+        return before + self.measures * 3 * patch.filters + self.pulls * (5 * patch.filters + 32)
 
 
 PLAIN = Extras()
@@ -59,7 +91,7 @@ def options(
 ) -> Iterator[Option]:
     if patches.is_tileable(problem):
         for patch in _patches(problem, device, needs):
-            for tile in _tiles(problem, patch):
+            for tile in _tiles(problem, patch) if _linking_pays(problem, patch, extras) else ():
                 if option := _option(problem, device, needs, patch, tile, extras):
                     yield option
 
@@ -69,12 +101,28 @@ def normalising_pays(problem: Problem, device: Device, extras: Extras) -> bool:
 
     None of them is counted as hidden behind the kernels' own wait for memory.
     """
-    overlaps = (
-        patch.window / (patch.rows.step * patch.columns.step)
-        for patch in _patches(problem, device, None)
-    )
+    overlaps = (patch.overlap for patch in _patches(problem, device, None))
     reads = min(overlaps, default=math.inf) + 1
     return reads * extras.read_slots < 2 * problem.dtype.itemsize * SLOTS_PER_BYTE
+
+
+def links(needs: Needs, extras: Extras, pulled: str | None) -> list[Extras]:
+    """The backward passes that gate or pull, the most sparing first. They have options only where
+    that pays.
+    """
+    pulling = extras._replace(pulls=True, pulled=pulled)
+    if extras.normalises and needs.input:
+        return [pulling._replace(gates=True), extras._replace(gates=True), pulling]
+    return [pulling]
+
+
+def _linking_pays(problem: Problem, patch: Patch, extras: Extras) -> bool:
+    """Gating spares a launch that moves the input twice, and pulling one that moves the output
+    three times. Again no instruction is counted as hidden.
+    """
+    one_pass = problem.dtype.itemsize * SLOTS_PER_BYTE * ISSUED_SHARE / LINKING_MARGIN
+    pulling = patch.overlap * extras.pull_slots(patch, problem.channels_last)
+    return extras.gate_slots < 2 * one_pass and pulling < 3 * one_pass
 
 
 def _patches(problem: Problem, device: Device, needs: Needs | None) -> list[Patch]:
@@ -165,23 +213,24 @@ def _option(
     if needs and stored:
         input = Operand(problem, tile, owned_shape, *own, stored=stored)
     adds, writes = (needs.weight or needs.bias, needs.input) if needs else (False, True)
-    reads_input = adds or bool(needs and problem.options.input_activation)
+    reads_input = adds or extras.gates or bool(needs and problem.options.input_activation)
 
     # Shared memory: zeros, the stages, and the results. Filters and partial sums borrow it.
     filter_bytes = (
         round_up(tile.counts.channel * patch.weights * problem.dtype.itemsize, LINE) + LINE
     )
-    stage_bytes = max(source.bytes + reads_input * input.bytes, filter_bytes)
+    source_bytes = (1 + extras.pulls) * source.bytes
+    stage_bytes = max(source_bytes + reads_input * input.bytes, filter_bytes)
     zero_bytes = max(source.zero_bytes, reads_input * owned.zero_bytes)
-    sums = adds * math.prod(tile.counts) * (patch.weights + patch.filters) * 4
+    totals = max(adds * (patch.weights + patch.filters), extras.gates * 2 * patch.vec)
+    sums = math.prod(tile.counts) * totals * 4
     moments = extras.measures * math.prod(tile.counts) * patch.filters * LINE
 
     def total(stages: int) -> int:
         return max(zero_bytes + stages * stage_bytes + writes * owned.result_bytes, sums, moments)
 
     estimate = patch.registers(problem.channels_last, needs.sums if needs else 1)
-    estimate += extras.measures * 3 * patch.filters + extras.normalises * (3 * patch.vec + 8)
-    registers = device.register_cap(estimate)
+    registers = device.register_cap(estimate + extras.registers(patch))
     resident = registers and device.resident_blocks(tile.threads, registers, total(2))
     if (
         not resident
@@ -192,9 +241,14 @@ def _option(
     # A third stage, where two keep too little in flight and it displaces no block.
     is_free = device.resident_blocks(tile.threads, registers, total(3)) == resident
     stages = 3 if is_free and resident * stage_bytes < IN_FLIGHT_BYTES else 2
-    normalising = (patch.pixels if needs else patch.window) * patch.vec * extras.read_slots
-    slots = tile.threads // WARP * (patch.slots(problem.channels_last) + normalising + TILE_SLOTS)
-    cycles = slots / SLOTS_PER_CYCLE + source.transfer_cycles() + source.access_cycles() / 2
+    is_linked = extras.gates or extras.pulls
+    if is_linked:
+        registers = device.widest_cap(tile.threads, resident, total(stages))
+    slots = (
+        patch.slots(problem.channels_last) + extras.slots(patch, problem.channels_last) + TILE_SLOTS
+    )
+    cycles = tile.threads // WARP * slots / SLOTS_PER_CYCLE
+    cycles += (1 + extras.pulls) * (source.transfer_cycles() + source.access_cycles() / 2)
     cycles += reads_input * owned.transfer_cycles() + writes * owned.transfer_cycles(result=True)
     cycles += (reads_input + (writes and not problem.channels_last)) * owned.access_cycles() / 2
     parts, cost = tiles.schedule(device, resident, tile.threads, tile.slices, tile.tiles, cycles)
@@ -204,19 +258,22 @@ def _option(
     config |= {"kBackward": needs is not None, "kNormalises": extras.normalises}
     config |= {"kNormActivation": CODES[extras.activation]}
     if needs:
-        config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds}
+        config |= {"kNeedsInput": needs.input, "kNeedsWeight": adds, "kGates": extras.gates}
+        config |= {"kPulls": extras.pulls, "kPulledActivation": CODES[extras.pulled]}
     else:
         config |= {"kActivation": CODES[problem.options.activation], "kMeasures": extras.measures}
+    name, tensors = ("depthwise_backward", 10) if is_linked else ("tiled_pass", 6)
     kernel = Kernel(
-        "depthwise.cuh", "tiled_pass", DepthwiseParams, 6, tuple(config.items()), registers
+        "depthwise.cuh", name, DepthwiseParams, tensors, tuple(config.items()), registers
     )
     params = DepthwiseParams(
         tile.tiling(parts),
         source.view(0),
-        input.view(source.bytes),
+        input.view(source_bytes),
         owned.view(zero_bytes + stages * stage_bytes),
         zero_bytes,
         stages,
         stage_bytes,
+        source.bytes,
     )
     return cost, Launch(kernel, tile.slices * parts, tile.threads, total(stages), params, parts)

@@ -10,13 +10,13 @@ from torch.autograd import Function
 
 from fastdw import arguments, dispatch, ops
 from fastdw.autograd import is_plain, recomputed_gradients
-from fastdw.backends.plan import Gradients, laid_out
+from fastdw.backends.plan import Gradients, LinkedBackward, laid_out
 from fastdw.errors import ArgumentError
 from fastdw.memo import guard
 from fastdw.norm import ops as norm_ops
 from fastdw.norm import problem as norm_problem
 from fastdw.norm.call import Call
-from fastdw.norm.problem import Norm, Operands, Settings
+from fastdw.norm.problem import Operands, Settings
 from fastdw.norm.series.links import Link, link
 from fastdw.problem import Options, Problem, describe, describe_pointwise
 
@@ -46,15 +46,17 @@ class _Stage(NamedTuple):
     norm: Call
     affine: slice  # Of the parameters.
     link: Link | None = None
-    weights: slice = slice(0)  # The bias follows them.
+    weights: slice = slice(0, 0)  # The bias follows them.
+    dtypes: Sequence[torch.dtype] = ()  # What autocast makes of those, if it is on.
 
 
-class _Saved(NamedTuple):
-    """Of one stage."""
+class _Return(NamedTuple):
+    """A stage's part of a backward pass."""
 
-    input: Tensor | None  # The convolution's, unless it normalises the last stage's `value`.
-    value: Tensor  # The BatchNorm's input.
-    table: Tensor
+    stage: _Stage
+    saved: slice  # The convolution's input and its table, the BatchNorm's, and then the weights.
+    needs: tuple[bool, ...]  # The BatchNorm's.
+    link: LinkedBackward | None  # None where no gradient is wanted from here on.
 
 
 class Series:
@@ -77,14 +79,23 @@ class Series:
         _require(all(t is None or t.is_contiguous() for t in (*parameters, *running)))
         _require(residual is None or residual.dtype == input.dtype)
 
-        steps: list[tuple[Any, slice]] = []
+        self.stages: list[_Stage] = []
         value, at, buffers = input, 0, iter(running)
+        convolution: tuple[Any, ...] = ()
         for form in forms:
             if isinstance(form, ConvolutionForm):
-                own = slice(at, at + form.weights)
+                own, at = slice(at, at + form.weights), at + form.weights + 1
                 problem = self._problem(form, value, parameters[own], parameters[own.stop])
-                steps.append(((problem, not form.geometry), own))
-                shape, at = problem.output_shape, own.stop + 1
+                made = link(
+                    problem, not form.geometry, self.stages[-1].norm.norm if self.stages else None
+                )
+                _require(made is not None)
+                dtypes = [
+                    *map(problem.dtype_of, problem.weight_names[-form.weights :]),
+                    problem.dtype,
+                ]
+                convolution = made, own, dtypes if self._casts else ()
+                shape = problem.output_shape
                 value = input.new_empty_strided(shape, problem.strides(shape))
             else:
                 own, at = slice(at, at + 2), at + 2
@@ -95,8 +106,8 @@ class Series:
                 _require(type(form.eps) is float and type(form.momentum) in (float, type(None)))
                 call = Call(operands, settings)
                 _require(call.has_kernels and call.norm.layout == self._layout)
-                steps.append((call, own))
-        self.stages = _linked(steps)
+                self.stages.append(_Stage(call, own, *convolution))
+        self._returns: dict[tuple[bool, ...], list[_Return]] = {}
         self.gates_residual = self.stages[-1].norm.gates_residual
         self.described: list[Any] = []  # The output and what is saved, as the forward gives them.
         # Whether so many tensors of a backward pass are like those of one that needed no copies.
@@ -106,19 +117,16 @@ class Series:
     def forward(
         self, input: Tensor, residual: Tensor | None, parameters: Tensors, running: Tensors
     ) -> tuple[Tensor, list[Any]]:
-        """The output, and what the backward pass needs: each stage's `_Saved` and weights."""
+        """The output, and what the backward pass needs, as `_Return` lists it."""
         saved: list[Any] = []
         own: Tensor | None
         value, table, stages = input, None, self.stages
         for i, stage in enumerate(stages):
-            read = moments = None
+            saved += value, table
+            moments = None
             weights: Tensors = ()
             if stage.link:
-                weights, bias = parameters[stage.weights], parameters[stage.weights.stop]
-                if self._casts:
-                    options = stage.link.problem.options
-                    _, weights, bias = ops.autocast(value, weights, bias, options)
-                read = value if table is None else None
+                *weights, bias = _cast(stage, parameters)
                 value, moments = stage.link.forward(value, table, weights, bias)
             then: Any = stages[i + 1].link if i + 1 < len(stages) else None
             tracked = running[3 * i : 3 * i + 3]
@@ -128,46 +136,54 @@ class Series:
                 table = own = stage.norm.plan.table(operands)
             else:
                 table, (value, own) = None, stage.norm.plan.forward(operands, True)
-            saved += (read, operands[0], own, *weights)
+            saved += (operands[0], own, *weights)
         return value, saved
 
     def backward(
-        self, grad: Tensor, residual: Tensor | None, saved: Tensors, needs: Sequence[bool]
+        self, grad: Tensor, residual: Tensor | None, saved: Tensors, needs: tuple[bool, ...]
     ) -> list[Tensor | None]:
         """`needs` and the result are of the input, the residual and the parameters."""
-        kept, weights, at = [], [], 0
-        for stage in self.stages:
-            end = at + 3 + stage.weights.stop - (stage.weights.start or 0)
-            kept.append(_Saved(*saved[at : at + 3]))
-            weights.append(saved[at + 3 : end])
-            at = end
-        wanted, grads = needs[2:], [None] * (len(needs) - 2)
+        if needs not in self._returns:
+            self._returns[needs] = self._plan_backward(needs)
+        grads: list[Any] = [None] * (len(needs) - 2)
         flowing: Any = grad
         grad_residual, sums = grad, None
-        for i, stage in reversed([*enumerate(self.stages)]):
-            goes_on = needs[0] or any(wanted[: stage.affine.start])
-            own = (goes_on, False, *wanted[stage.affine])
-            operands = flowing, kept[i].value, residual, kept[i].table, own
+        for stage, mine, own, convolution in self._returns[needs]:
+            input, input_table, value, table, *weights = saved[mine]
+            operands = flowing, value, residual, table, own, sums
             plan: Any = stage.norm.plan
             pull: Tensors = ()
-            if stage.link and stage.link.pulls:
-                coefficients, gated, *grads[stage.affine] = plan.pull(*operands, sums)
-                flowing, pull = flowing if gated is None else gated, (kept[i].value, coefficients)
+            if convolution and convolution.pulls:
+                coefficients, gated, *grads[stage.affine] = plan.pull(*operands)
+                flowing, pull = flowing if gated is None else gated, (value, table, coefficients)
             else:
-                summed = () if sums is None else (sums,)
-                flowing, gated, *grads[stage.affine] = plan.backward(*operands, *summed)
+                flowing, gated, *grads[stage.affine] = plan.backward(*operands)
             grad_residual, residual = grad_residual if gated is None else gated, None
-            if not (goes_on and stage.link):
-                break
-            mine = slice(stage.weights.start, stage.weights.stop + 1)
-            goes_on = needs[0] or any(wanted[: mine.start])
-            source = kept[i - 1][1:] if stage.link.normalises else (kept[i].input, None)
-            (flowing, *grads[mine]), sums = stage.link.backward(
-                flowing, pull, *source, weights[i], (goes_on, *wanted[mine])
-            )
-            if not goes_on:
-                break
+            if convolution:
+                results, sums = convolution.run(flowing, pull, input, input_table, weights)
+                flowing, *grads[stage.weights.start : stage.affine.start] = results
         return [flowing if needs[0] else None, grad_residual if needs[1] else None, *grads]
+
+    def _plan_backward(self, needs: tuple[bool, ...]) -> list[_Return]:
+        """From the last stage to the first that has a gradient to give."""
+        wanted, is_gated, found = needs[2:], self.gates_residual, []
+        counts = [4 + stage.weights.stop - stage.weights.start for stage in self.stages]
+        for i, stage in reversed([*enumerate(self.stages)]):
+            to_value = needs[0] or any(wanted[: stage.affine.start])
+            to_input = needs[0] or any(wanted[: stage.weights.start])
+            convolution = None
+            if to_value and stage.link:
+                own = to_input, *wanted[stage.weights.start : stage.affine.start]
+                activation = stage.norm.norm.settings.activation
+                convolution = stage.link.backward(own, None if is_gated else activation)
+                is_gated = convolution.gates
+            saved = slice(sum(counts[:i]), sum(counts[: i + 1]))
+            found.append(
+                _Return(stage, saved, (to_value, False, *wanted[stage.affine]), convolution)
+            )
+            if not to_input:
+                break
+        return found
 
     def recomputed(self, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor:
         """The output again, through differentiable steps that leave running statistics alone."""
@@ -175,10 +191,7 @@ class Series:
         for stage in self.stages:
             if stage.link:
                 problem = stage.link.problem
-                given, bias = parameters[stage.weights], parameters[stage.weights.stop]
-                names = problem.weight_names[-len(given) :]
-                weights = [t.to(problem.dtype_of(n)) for n, t in zip(names, given, strict=True)]
-                bias = bias if bias is None else bias.to(problem.dtype)
+                *weights, bias = _cast(stage, parameters)
                 if problem.pointwise and len(weights) == 1:
                     convolve: Any = torch.conv1d if problem.dims == 1 else torch.conv2d
                     value = convolve(value, weights[0], bias)
@@ -194,6 +207,7 @@ class Series:
     def _problem(
         self, form: ConvolutionForm, input: Tensor, weights: Tensors, bias: Tensor | None
     ) -> Problem:
+        _require(all(weight is not None for weight in weights))
         if self._casts:
             _, weights, bias = ops.autocast(input, weights, bias, form.options)
         if form.geometry:
@@ -207,25 +221,12 @@ class Series:
         return problem
 
 
-def _linked(steps: Sequence[tuple[Any, slice]]) -> list[_Stage]:
-    """Pairs each BatchNorm with its link. The last is planned first: a link that follows a
-    BatchNorm may take the gradient through its activation.
-    """
-    stages: list[_Stage] = []
-    for i in range(len(steps) - 1, -1, -2):
-        call, affine = steps[i]
-        if i == 0:
-            stages.append(_Stage(call, affine))
-            break
-        (problem, bare), weights = steps[i - 1]
-        before: Norm | None = steps[i - 2][0].norm if i > 1 else None
-        then = stages[-1].link if stages else None
-        is_gated = call.gates_residual or (then is not None and then.pulls)
-        pulled = None if is_gated else call.norm.settings.activation
-        made = link(problem, bare, before, pulled)
-        _require(made is not None)
-        stages.append(_Stage(call, affine, made, weights))
-    return stages[::-1]
+def _cast(stage: _Stage, parameters: Tensors) -> Tensors:
+    """The convolution's weights and bias."""
+    given = parameters[stage.weights.start : stage.affine.start]
+    if not stage.dtypes:
+        return given
+    return [t if t is None else t.to(dtype) for t, dtype in zip(given, stage.dtypes, strict=True)]
 
 
 def _require(condition: bool) -> None:

@@ -10,15 +10,15 @@ from fastdw import dispatch
 from fastdw.activations import CODES
 from fastdw.backends import cpu
 from fastdw.backends.measuring import measured
-from fastdw.backends.plan import Gradients, Plan, addresses, laid_out
+from fastdw.backends.plan import Gradients, LinkedBackward, Plan, addresses, laid_out
 from fastdw.norm.problem import Norm
 from fastdw.problem import PLAIN, Problem
+
+Tensors = Sequence[Tensor]
 
 
 class Link:
     """Any plan as a link. Tensors are as plans take them."""
-
-    pulls = False  # Whether `backward` starts after the next BatchNorm.
 
     def __init__(self, plan: Plan, before: Norm | None) -> None:
         self.problem = problem = plan.problem
@@ -30,80 +30,69 @@ class Link:
         self._output_strides = problem.strides(problem.output_shape)
 
     def forward(
-        self, input: Tensor, table: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+        self, input: Tensor, table: Tensor | None, weights: Tensors, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The output and perhaps its moments. There is a table if the link `normalises`."""
         weights = weights if table is None else (*weights, table)
         output, moments = measured(lambda: self.plan.forward(input, weights, bias))
         return laid_out(output, self._output_strides), moments
 
-    def backward(
-        self,
-        grad: Tensor,
-        pull: Sequence[Tensor],
-        input: Tensor,
-        table: Tensor | None,
-        weights: Sequence[Tensor],
-        needs: Sequence[bool],
-    ) -> tuple[Gradients, Tensor | None]:
-        """The gradients of `Plan.backward`, and perhaps the sums of the BatchNorm before.
-
-        With sums, the input's gradient has already passed that BatchNorm's activation. If the link
-        `pulls`, `pull` is its own output and what `CpuNorm.pull` gave.
+    def backward(self, needs: tuple[bool, ...], pulled: str | None) -> LinkedBackward:
+        """Plans the pass. `pulled` is the activation that the gradient of the next BatchNorm's
+        output still has to pass.
         """
-        weights = weights if table is None else (*weights, table)
-        first, *grads = self.plan.backward(grad, input, weights, needs)
-        return (None if first is None else laid_out(first, self._input_strides), *grads), None
+
+        def run(
+            grad: Tensor, _: Tensors, input: Tensor, table: Tensor | None, weights: Tensors
+        ) -> tuple[Gradients, None]:
+            weights = weights if table is None else (*weights, table)
+            first, *grads = self.plan.backward(grad, input, weights, needs)
+            return (None if first is None else laid_out(first, self._input_strides), *grads), None
+
+        return self.plan.linked_backward(needs, pulled) or LinkedBackward(run)
 
 
 class CpuLink(Link):
     """Does all of it. A `bare` problem has a pointwise step alone."""
 
-    pulls = True
-
-    def __init__(
-        self, problem: Problem, bare: bool, before: Norm | None, pulled: str | None
-    ) -> None:
+    def __init__(self, problem: Problem, bare: bool, before: Norm | None) -> None:
         self.problem, self.normalises = problem, before is not None
         if before:
             options = problem.options._replace(input_activation=before.settings.activation)
             problem = problem._replace(options=options)
-        self.plan: Any = cpu.Native(problem, (self.normalises, CODES[pulled]), bare)
+        self._bare = bare
+        self.plan: Any = cpu.Native(problem, (self.normalises, CODES[None]), bare)
         self._operator = self.plan.operator
         self._measures = self._operator.measures()
 
     def forward(
-        self, input: Tensor, table: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+        self, input: Tensor, table: Tensor | None, weights: Tensors, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         output = self.plan.new_output(input)
         moments = _floats(self.problem.out_channels, 1, 3) if self._measures else None
         self._operator.forward(*addresses(input, *weights, bias, output, None, table, moments))
         return output, moments
 
-    def backward(
-        self,
-        grad: Tensor,
-        pull: Sequence[Tensor],
-        input: Tensor,
-        table: Tensor | None,
-        weights: Sequence[Tensor],
-        needs: Sequence[bool],
-    ) -> tuple[Gradients, Tensor | None]:
-        grads = self.plan.new_gradients(weights, needs)
-        sums = _floats(2, self.problem.channels) if table is not None and needs[0] else None
-        self._operator.backward(
-            *addresses(grad, input, *weights, *grads, pull[0], None, table, sums, pull[1])
-        )
-        return grads, sums
+    def backward(self, needs: tuple[bool, ...], pulled: str | None) -> LinkedBackward:
+        plan = cpu.Native(self.plan.problem, (self.normalises, CODES[pulled]), self._bare)
+        gates, native = self.normalises and needs[0], plan.operator.backward
+
+        def run(
+            grad: Tensor, pull: Tensors, input: Tensor, table: Tensor | None, weights: Tensors
+        ) -> tuple[Gradients, Tensor | None]:
+            grads = plan.new_gradients(weights, needs)
+            sums = _floats(2, self.problem.channels) if gates else None
+            native(*addresses(grad, input, *weights, *grads, pull[0], None, table, sums, pull[2]))
+            return grads, sums
+
+        return LinkedBackward(run, True, gates)
 
 
-def link(problem: Problem, bare: bool, before: Norm | None, pulled: str | None) -> Link | None:
-    """None where torch should run the convolution. `pulled` is the activation that the gradient
-    of the next BatchNorm's output still has to pass.
-    """
+def link(problem: Problem, bare: bool, before: Norm | None) -> Link | None:
+    """None where torch should run the convolution."""
     plan = dispatch.plan(problem)
     if isinstance(plan, cpu.Native) and plan.name != "cpu:planar":
-        return CpuLink(problem, bare, before, pulled)
+        return CpuLink(problem, bare, before)
     return None if bare or plan.differentiable else Link(plan, before)
 
 
