@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fastdw.convert import chains, kinds, runner
+from fastdw.convert import chains, fitting, kinds, runner
 from fastdw.functional import depthwise_conv
 from fastdw.nn import DepthwiseConv1d, DepthwiseConv2d
 
@@ -147,7 +147,7 @@ def _same(self: Any, x: Any) -> Any:
     if not runner.is_fusable(x) or _is_stale(self, "forward"):
         return self._fastdw_original.forward(self, x)
     weight = self.weight  # Once only: it may be parametrised.
-    if not runner.takes(self, weight, x):
+    if not fitting.takes(self, weight, x):
         left, right, top, bottom = (
             side for axis in _same_padded(self, x)[1][::-1] for side in axis
         )

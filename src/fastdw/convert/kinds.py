@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
 from fastdw.do import MOST_TAPS_ON_THE_FLY
@@ -19,6 +19,9 @@ MEMBERS = "members"  # Calls the attributes in its `_fastdw_members` in turn.
 SEPARABLE = "separable"
 NOTHING = "nothing"
 JOIN = "join"
+
+Kinds = list[Any]  # Of the steps in a list, and then None.
+Advance = tuple[Tensor, int]  # The value, and the first step that is still to run.
 
 # A step may also be a word: an activation's name, with an underscore if in place, or one of these
 # sums of the chain's value, x, and the residual, r.
