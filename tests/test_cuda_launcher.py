@@ -46,7 +46,9 @@ def launch_line(stream):
 def test_a_thread_without_a_context_gets_one_for_the_call(library, calls):
     streams = {1: 77}
     run = second_gpu(library, streams).load(LAUNCH)
-    assert calls() == ["push 101", "load 2", "pop"]  # Loaded in relaxed capture mode.
+    assert calls() == []  # Any thread may compile while another captures a graph.
+    run((PARTIAL,), (GRAD, None))
+    assert calls()[:3] == ["push 101", "load 2", "pop"]  # Loaded in relaxed capture mode.
     streams[1] = 78
     ThreadPoolExecutor(1).submit(run, (PARTIAL,), (GRAD, None)).result()
     assert calls() == ["push 101", launch_line(78), "pop"]
@@ -55,6 +57,7 @@ def test_a_thread_without_a_context_gets_one_for_the_call(library, calls):
 @pytest.mark.parametrize("current", [100, 101])
 def test_only_another_devices_context_is_switched(library, calls, current):
     run = second_gpu(library, {1: 0}).load(LAUNCH)
+    run((PARTIAL,), (GRAD, None))
     library.cuCtxPushCurrent_v2(ctypes.c_size_t(current))
     calls()
     run((PARTIAL,), (GRAD, None))
@@ -73,9 +76,9 @@ def test_before_hopper_a_launch_waits_for_the_last(library, calls):
 
 
 def test_a_kernel_is_loaded_once(library, calls):
-    driver = second_gpu(library, {})
+    driver = second_gpu(library, {1: 0})
     for blocks in (1, 2):
-        driver.load(LAUNCH._replace(blocks=blocks))
+        driver.load(LAUNCH._replace(blocks=blocks))((PARTIAL,), (GRAD, None))
     assert calls().count("load 2") == 1
 
 

@@ -1,5 +1,6 @@
 """The timed search: when it runs, what it picks, and what it remembers."""
 
+import threading
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from support import HAS_GPU, assert_matches_oracle
 import fastdw
 from fastdw import cli, dispatch
 from fastdw.backends import measuring, reference
-from fastdw.backends.cuda import large, planner, search, tiled, tiles
+from fastdw.backends.cuda import ahead, large, planner, search, tiled, tiles
 from fastdw.backends.cuda.candidates import candidates
 from fastdw.backends.cuda.device import H100
 from fastdw.backends.cuda.emulator import Emulator
@@ -77,6 +78,18 @@ def benchmarking(**flags):
 def test_nothing_is_timed_by_default(clock):
     assert clock.winners(clock.plan(**TIMES)) == ("planned", "planned")
     assert clock.timed == 0
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_training_forward_starts_compiling_the_backward_once(clock, trains):
+    plan, threads = clock.plan(**TIMES), []
+    plan._default.prepare = lambda: threads.append(threading.current_thread()) or 1 / 0
+    _, input, weights, bias = random_sample(PROBLEM)
+    for _ in range(2):
+        plan.forward(input.detach().requires_grad_(trains), weights, bias)
+    ahead.wait()
+    assert len(threads) == trains
+    assert threading.current_thread() not in threads
 
 
 def test_each_pass_gets_its_clear_winner_and_later_processes_recall_it(clock):

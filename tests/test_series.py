@@ -15,6 +15,7 @@ from torch import nn
 
 import fastdw
 from fastdw.backends import cuda
+from fastdw.backends.cuda import ahead, planner
 from fastdw.convert.kinds import ACTIVATIONS
 from fastdw.norm.series import call
 
@@ -101,6 +102,17 @@ def test_a_cuda_backward_does_the_batchnorms_passes_if_it_fits(
     assert_trains_as_torch(model, make_data((3, 16, 4, 4), "fp32", "nhwc", cuda_device))
     names = [name for name, *_ in launches]
     assert (names.count("norm_sums"), names.count("norm_backward")) == (sums, passes)
+
+
+def test_a_backward_can_be_compiled_ahead_on_another_thread(cuda_device, ran, monkeypatch):
+    model = nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), *after(depthwise(16))).to(cuda_device)
+    input = make_data((3, 16, 4, 4), "fp32", "nhwc", cuda_device).requires_grad_()
+    output = fastdw.accelerate(model)(input)
+    ahead.start(lambda: ran[0].prepare_backward(output.grad_fn.needs_input_grad[2:]))
+    ahead.wait()
+    monkeypatch.delattr(planner, "choose")
+    output.square().sum().backward()
+    assert input.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -30,31 +30,41 @@ class Driver:
             raise BackendMissingError(f"the launcher cannot be loaded ({error})") from error
         self.device = device
         self._native, self._index, self._current_stream = _C, index, current_stream
-        self._functions: dict[Kernel, tuple[Any, bool]] = {}
+        self._compiled: dict[Kernel, compiler.Compiled] = {}
+        self._functions: dict[Kernel, Any] = {}
 
     def spills(self, kernel: Kernel) -> bool:
-        return self._function(kernel)[1]
-
-    def _function(self, kernel: Kernel) -> tuple[Any, bool]:
-        if kernel not in self._functions:
-            cubin, spills = compiler.build(kernel, self.device.arch)
-            limit = self.device.block_shared_bytes
-            function = self._native.CudaFunction(self._context, cubin, kernel.symbol, limit)
-            self._functions[kernel] = function, spills
-        return self._functions[kernel]
+        return self._compile(kernel).spills
 
     def load(self, launch: Launch) -> Runner:
-        start = self._native.CudaLaunch(
-            self._function(launch.kernel)[0],
+        """Leaves the driver to the first run: another thread may be capturing a graph now."""
+        self._compile(launch.kernel)
+        current_stream, index, start = self._current_stream, self._index, None
+
+        def run(reads: tuple[Tensor | None, ...], writes: tuple[Tensor | None, ...]) -> None:
+            nonlocal start
+            if start is None:
+                start = self._starter(launch)
+            start(current_stream(index), *addresses(*reads, *writes))
+
+        return run
+
+    def _compile(self, kernel: Kernel) -> compiler.Compiled:
+        if kernel not in self._compiled:
+            self._compiled[kernel] = compiler.build(kernel, self.device.arch)
+        return self._compiled[kernel]
+
+    def _starter(self, launch: Launch) -> Any:
+        kernel = launch.kernel
+        if kernel not in self._functions:
+            cubin, limit = self._compiled[kernel].cubin, self.device.block_shared_bytes
+            function = self._native.CudaFunction(self._context, cubin, kernel.symbol, limit)
+            self._functions[kernel] = function
+        return self._native.CudaLaunch(
+            self._functions[kernel],
             launch.blocks,
             launch.threads,
             launch.shared_bytes,
             structs.pack(launch.params),
             self.device.arch >= 90,
         )
-        current_stream, index = self._current_stream, self._index
-
-        def run(reads: tuple[Tensor | None, ...], writes: tuple[Tensor | None, ...]) -> None:
-            start(current_stream(index), *addresses(*reads, *writes))
-
-        return run

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastdw.backends.cuda import ahead, compiler
 from fastdw.backends.cuda import cache as disk
-from fastdw.backends.cuda import compiler
 from fastdw.backends.cuda.source import fingerprint
 from fastdw.backends.matmul import convolution_uses_tf32
 from fastdw.backends.measuring import request
@@ -110,6 +110,10 @@ class Searched(Plan):
             plan = self._default
         elif plan is None:
             plan = self._decide(step, lambda each: getattr(each, method)(*arguments))
+            if not step and plan is self._default and arguments[0].requires_grad:
+                output = getattr(plan, method)(*arguments)
+                ahead.start(plan.prepare)
+                return output
         return getattr(plan, method)(*arguments)
 
     def _decide(self, step: Step, call: Callable[[Plan], object]) -> Plan:
@@ -242,6 +246,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 def gpu_seconds(device: torch.device, call: Callable[[], object]) -> float:
     """The least time of a call that finds none of its tensors in L2."""
+    ahead.wait()
     with torch.cuda.device(device):
         other = torch.empty(
             torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device

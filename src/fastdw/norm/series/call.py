@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import Function
 
 from fastdw import arguments, dispatch, ops
 from fastdw.autograd import is_plain, recomputed_gradients
+from fastdw.backends.cuda import ahead
 from fastdw.backends.plan import Gradients, LinkedBackward, laid_out
 from fastdw.errors import ArgumentError
 from fastdw.memo import guard
@@ -143,12 +145,10 @@ class Series:
         self, grad: Tensor, residual: Tensor | None, saved: Tensors, needs: tuple[bool, ...]
     ) -> list[Tensor | None]:
         """`needs` and the result are of the input, the residual and the parameters."""
-        if needs not in self._returns:
-            self._returns[needs] = self._plan_backward(needs)
         grads: list[Any] = [None] * (len(needs) - 2)
         flowing: Any = grad
         grad_residual, sums = grad, None
-        for stage, mine, own, convolution in self._returns[needs]:
+        for stage, mine, own, convolution in self._returns.get(needs) or self._plan_backward(needs):
             input, input_table, value, table, *weights = saved[mine]
             operands = flowing, value, residual, table, own, sums
             plan: Any = stage.norm.plan
@@ -163,6 +163,13 @@ class Series:
                 results, sums = convolution.run(flowing, pull, input, input_table, weights)
                 flowing, *grads[stage.weights.start : stage.affine.start] = results
         return [flowing if needs[0] else None, grad_residual if needs[1] else None, *grads]
+
+    def prepare_backward(self, needs: tuple[bool, ...]) -> None:
+        """Compiles the convolutions' kernels. Safe on any thread."""
+        for stage, _, _, planned in self._plan_backward(needs):
+            is_plain_pass = planned and not (planned.pulls or planned.gates)
+            if is_plain_pass and stage.link and stage.link.plan.name.startswith("cuda:"):
+                stage.link.plan.prepare()
 
     def _plan_backward(self, needs: tuple[bool, ...]) -> list[_Return]:
         """From the last stage to the first that has a gradient to give."""
@@ -183,7 +190,7 @@ class Series:
             )
             if not to_input:
                 break
-        return found
+        return self._returns.setdefault(needs, found)
 
     def recomputed(self, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor:
         """The output again, through differentiable steps that leave running statistics alone."""
@@ -240,6 +247,8 @@ class FastdwSeries(Function):
     @staticmethod
     def forward(ctx: Any, series: Series, running: Tensors, *leaves: Any) -> Tensor:
         input, residual, *parameters = leaves
+        if not series.described and input.is_cuda:
+            ahead.start(partial(series.prepare_backward, ctx.needs_input_grad[2:]))
         output, saved = series.forward(input, residual, parameters, running)
         ctx.series, ctx.leaves = series, len(leaves)
         saved = [input, residual if series.gates_residual else None, *parameters, *saved]
