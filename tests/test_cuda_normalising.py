@@ -136,7 +136,7 @@ def test_the_backward_pulls_and_gates(cuda_device, monkeypatch, name, pulled, ne
     z = gap * scale + bias
     value = activations.FUNCTIONS.get(activation, torch.clone)(z)
     _, to_input, to_weight, to_bias = oracle.exact(problem, pull, value, [weight], sample.bias)
-    sizes = oracle.exact(problem, size, value.abs(), [weight.abs()], sample.bias)[1:]
+    sizes = oracle.exact(problem, size, z.abs(), [weight.abs()], sample.bias)[1:]
     gated = passed_back(activation, z, to_input)
     noise, rounding = bounds.summation(input[:, 0].numel()), torch.finfo(problem.dtype).eps
     # The weight's gradient meets the rounded value.
