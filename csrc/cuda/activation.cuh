@@ -37,8 +37,12 @@ FASTDW_INLINE float activation_gradient(float z, float grad) {
     const float gate = sigmoid(z);
     return grad * gate * multiply_add(z, 1.0f - gate, 1.0f);
   }
-  if constexpr (kActivation == kHardswish)
-    return z <= -3.0f ? 0.0f : z < 3.0f ? grad * multiply_add(z, 1.0f / 3, 0.5f) : grad;
+  if constexpr (kActivation == kHardswish) {
+    // Nested in one expression, the choices become branches that cut up an unrolled patch.
+    const float sloped = opaque(grad * multiply_add(z, 1.0f / 3, 0.5f));
+    const float passed = opaque(z < 3.0f ? sloped : grad);
+    return z <= -3.0f ? 0.0f : passed;
+  }
   if constexpr (kActivation == kGelu) {
     const float density = 0.39894228f * power_of_two(-0.72134752f * z * z);
     return grad * multiply_add(z, density, normal_below(z));
