@@ -1,6 +1,7 @@
 """Compares a converted model with the original."""
 
 import copy
+import sys
 
 import torch
 from torch import nn
@@ -28,8 +29,9 @@ def smoothed(model):
     for layer in model.modules():
         if isinstance(layer, (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Hardsigmoid)):
             layer.__class__ = nn.SiLU
-        elif type(layer) is nn.MaxPool2d:
-            layer.__class__ = nn.AvgPool2d
+        elif type(layer).__name__ in ("MaxPool2d", "MaxPool2dSame"):
+            is_timms = type(layer) is not nn.MaxPool2d
+            layer.__class__ = sys.modules["timm.layers"].AvgPool2dSame if is_timms else nn.AvgPool2d
             layer.count_include_pad, layer.divisor_override = True, None
     return model
 
