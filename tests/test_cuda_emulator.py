@@ -40,6 +40,25 @@ def test_a_planted_fault_is_caught(fault, message):
         faults.rotate(fault)
 
 
+def test_a_warpgroups_sums_are_nans_until_its_last_product_is_waited_for():
+    assert torch.equal(faults.square("kNone"), torch.full((128,), 64.0))
+    assert faults.square("kEarlySums").isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("kMissingShow", "a panel was not shown"),
+        ("kShownBeforeLanding", "a panel was not shown"),
+        ("kShownAfterBarrier", "a panel was not shown"),
+        ("kChangedPanel", "a panel changed during its product"),
+    ],
+)
+def test_a_misused_panel_is_caught(fault, message):
+    with pytest.raises(EmulatorFault, match=message):
+        faults.square(fault)
+
+
 @pytest.mark.parametrize(
     "change", [{"shared_bytes": 228 * 1024}, {"threads": 1024}, {"threads": 48}, {"blocks": 2**31}]
 )

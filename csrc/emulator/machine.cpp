@@ -31,7 +31,7 @@
 namespace fastdw {
 namespace {
 
-constexpr int kWarp = 32, kMaxOffer = 32, kPoison = 0xff;
+constexpr int kWarp = 32, kMaxOffer = 32, kPiece = 16, kPoison = 0xff;
 constexpr Shared kFirstShared = 1024;  // As on a GPU, whose driver keeps what lies before.
 constexpr std::size_t kStackBytes = 256 << 10;
 
@@ -66,6 +66,12 @@ struct Watched {
   int product;
 };
 
+struct HeldSums {
+  void* to;
+  emulator::PanelSums sums;
+  int product;
+};
+
 enum class State { kNew, kAtWarp, kAtBarrier, kDone };
 
 struct Thread {
@@ -75,6 +81,8 @@ struct Thread {
   State state;
   std::vector<Copy> copies;
   std::vector<Watched> watched;
+  std::vector<HeldSums> held;
+  std::vector<int> unshown;  // The pieces that it has written since `show_to_warpgroups`.
   // Two offers take turns, because a lane may make its next before others have read its last.
   char offers[2][kMaxOffer];
   int turn, batches, products;
@@ -85,6 +93,7 @@ struct Machine {
   std::vector<void*> addresses;
   std::vector<Thread> threads;
   std::vector<char> shared;
+  std::vector<int> unshown;  // For each piece of `shared`, how often the threads' lists have it.
   int block, current;
   jmp_buf scheduler;
   const void* scheduler_stack;
@@ -143,11 +152,14 @@ bool all_in(State state, int first, int count, const char* fault) {
 void run_block() {
   const int count = machine.launch.threads;
   machine.shared.assign(machine.launch.shared_bytes, char(kPoison));
+  machine.unshown.assign(ceil_divide(machine.shared.size(), kPiece), 0);
   for (int i = 0; i < count; ++i) {
     Thread& thread = machine.threads[i];
     thread.state = State::kNew;
     thread.copies.clear();
     thread.watched.clear();
+    thread.held.clear();
+    thread.unshown.clear();
     thread.turn = thread.batches = thread.products = 0;
     ASAN_UNPOISON_MEMORY_REGION(thread.stack.get(), kStackBytes);
     getcontext(&thread.context);
@@ -181,6 +193,12 @@ void check_in_tensor(const void* address, int bytes, bool writing) {
   if (!allowed) fail(writing ? "a write out of bounds" : "a read out of bounds");
 }
 
+void note_written(const void* shared) {
+  const int piece = (static_cast<const char*>(shared) - machine.shared.data()) / kPiece;
+  self().unshown.push_back(piece);
+  ++machine.unshown[piece];
+}
+
 }  // namespace
 
 int thread_index() { return machine.current; }
@@ -191,6 +209,11 @@ void barrier() { suspend(State::kAtBarrier); }
 Shared shared_memory() { return kFirstShared; }
 void end_batch() { ++self().batches; }
 
+void show_to_warpgroups() {
+  for (const int piece : self().unshown) --machine.unshown[piece];
+  self().unshown.clear();
+}
+
 namespace emulator {
 
 void land_batches(int pending) {
@@ -198,6 +221,7 @@ void land_batches(int pending) {
     if (copy.batch >= self().batches - pending) return false;
     std::memset(copy.to, 0, copy.bytes);
     if (copy.valid) std::memcpy(copy.to, copy.from, copy.valid);
+    note_written(copy.to);
     return true;
   });
 }
@@ -208,10 +232,11 @@ void* locate(const void* global, int bytes, bool writing) {
   return const_cast<void*>(global);
 }
 
-void* locate(Shared address, int bytes, bool) {
+void* locate(Shared address, int bytes, bool writing) {
   check_aligned(address, bytes);
   const std::size_t offset = address - kFirstShared;
   if (offset + bytes > machine.shared.size()) fail("a shared-memory access out of bounds");
+  if (writing) note_written(machine.shared.data() + offset);
   return machine.shared.data() + offset;
 }
 
@@ -226,16 +251,31 @@ void start_copy(Shared to, const void* from, int bytes, int valid) {
 
 Bits<16> watch(Shared address) {
   const Bits<16> bits = load_bits<16>(address);
+  if (machine.unshown[(address - kFirstShared) / kPiece]) fail("a panel was not shown");
   self().watched.push_back({locate(address, 16, false), bits, self().products});
   return bits;
 }
 
-void end_product() { ++self().products; }
+void end_product(void* sums, const PanelSums& terms) {
+  auto held = std::ranges::find(self().held, sums, &HeldSums::to);
+  if (held == self().held.end()) {
+    held = self().held.insert(held, {sums, {}, 0});
+    std::memcpy(&held->sums, sums, sizeof terms);
+    std::memset(sums, kPoison, sizeof terms);
+  }
+  for_each<64>([&](int i) { held->sums.value[i] += terms.value[i]; });
+  held->product = self().products++;
+}
 
 void finish_products(int pending) {
   std::erase_if(self().watched, [&](const Watched& piece) {
     if (piece.product >= self().products - pending) return false;
     if (std::memcmp(piece.address, &piece.bits, 16)) fail("a panel changed during its product");
+    return true;
+  });
+  std::erase_if(self().held, [&](const HeldSums& held) {
+    if (held.product >= self().products - pending) return false;
+    std::memcpy(held.to, &held.sums, sizeof held.sums);
     return true;
   });
 }

@@ -13,6 +13,7 @@ int grid_blocks();
 void barrier();
 Shared shared_memory();
 void end_batch();
+void show_to_warpgroups();
 inline void follow_previous_launch() {}
 
 namespace emulator {
@@ -24,9 +25,15 @@ void* locate(Shared address, int bytes, bool writing);
 void start_copy(Shared to, const void* from, int bytes, int valid);
 void land_batches(int pending);
 
-// Reads 16 bytes for a warpgroup's product. They must stay the same until it has been waited for.
+// Reads 16 bytes for a warpgroup's product. Their writers must have shown them, and they must stay
+// the same until it has been waited for.
 Bits<16> watch(Shared address);
-void end_product();
+
+// Adds a product's terms to its sums, which hold NaNs until it has been waited for.
+struct PanelSums {
+  float value[64];
+};
+void end_product(void* sums, const PanelSums& terms);
 void finish_products(int pending);
 
 // Offers `bytes` to the warp, waits for all 32 lanes, and returns their offers end to end.
@@ -177,8 +184,6 @@ void multiply_half_matrices(float (&sum)[4], u32 a0, u32 a1, u32 b) {
   multiply_matrices<T>(sum, {{a0, a1, 0, 0}}, b, 0);
 }
 
-inline void show_to_warpgroups() {}
-
 template <typename T>
 void multiply_panels(float (&sums)[8][2][4], Shared a, Shared b) {
   const auto read = [](Shared panel, int row, float (&values)[32]) {
@@ -190,14 +195,15 @@ void multiply_panels(float (&sums)[8][2][4], Shared a, Shared b) {
   };
   const int lane = emulator::lane();
   float left[2][32], right[32];
+  emulator::PanelSums terms{};
   for (int half = 0; half < 2; ++half)
     read(a, thread_index() / 32 % 4 * 16 + half * 8 + lane / 4, left[half]);
   for (int n = 0; n < 32; ++n) {
     read(b, n / 2 * 8 + lane % 4 * 2 + n % 2, right);
     for (int i = 0; i < 64; ++i)
-      sums[n / 4][n / 2 % 2][i / 32 * 2 + n % 2] += left[i / 32][i % 32] * right[i % 32];
+      terms.value[n / 2 * 4 + i / 32 * 2 + n % 2] += left[i / 32][i % 32] * right[i % 32];
   }
-  emulator::end_product();
+  emulator::end_product(sums, terms);
 }
 
 template <int kPending>

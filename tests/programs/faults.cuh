@@ -1,4 +1,4 @@
-// Each thread fetches its neighbour's value through shared memory. kFault plants one mistake.
+// Small kernels, in which kFault plants one mistake.
 #include "reduce.cuh"
 
 namespace fastdw {
@@ -17,8 +17,14 @@ enum Fault {
   kDivergentBarrier,
   kDivergentMatrixLoad,
   kUncheckedRead,
+  kMissingShow,
+  kShownBeforeLanding,
+  kShownAfterBarrier,
+  kChangedPanel,
+  kEarlySums,
 };
 
+// Each thread fetches its neighbour's value through shared memory.
 template <typename C>
 FASTDW_INLINE void rotate(const FinishParams&, const float* input, float* output) {
   const int thread = thread_index(), neighbour = (thread + 1) % block_threads();
@@ -37,6 +43,28 @@ FASTDW_INLINE void rotate(const FinishParams&, const float* input, float* output
   float* to = planted(kWriteToInput) ? const_cast<float*>(input) : output;
   store(to + thread + planted(kWritePastTensor), value);
   wait_for_copies();
+}
+
+// A warpgroup multiplies a panel, whose rows are the threads', by its transpose.
+template <typename C>
+FASTDW_INLINE void square(const FinishParams&, const bf16* input, float* output) {
+  const int thread = thread_index();
+  const auto planted = [](Fault fault) { return C::kFault == fault; };
+  const Shared panel = shared_memory(), row = panel + thread * kPanelRow;
+
+  for_each<4>([&](int i) { copy_async<16>(row + i * 16, input + thread * 32 + i * 8, 16); });
+  if (planted(kShownBeforeLanding)) show_to_warpgroups();
+  wait_for_copies();
+  if (!planted(kMissingShow) && !planted(kShownBeforeLanding) && !planted(kShownAfterBarrier))
+    show_to_warpgroups();
+  barrier();
+  if (planted(kShownAfterBarrier)) show_to_warpgroups();
+  float sums[8][2][4] = {};
+  for_each<2>([&](int) { multiply_panels<bf16>(sums, panel, panel); });
+  barrier();
+  if (planted(kChangedPanel)) store_bits(row, Bits<4>{});
+  planted(kEarlySums) ? wait_for_panels<1>(sums) : wait_for_panels<0>(sums);
+  store(output + thread, sums[0][0][0]);
 }
 
 }  // namespace fastdw
