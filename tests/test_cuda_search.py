@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import HAS_GPU, assert_matches_oracle
+from support import HAS_GPU, assert_matches_oracle, run_python
 
 import fastdw
 from fastdw import cli, dispatch
@@ -231,3 +231,25 @@ def test_the_tune_command(capsys, monkeypatch, fresh_plans):
     else:
         assert status == cli.REFUSED
         assert "tuning needs a GPU" in printed.err
+
+
+EXITING = """
+import os, threading, time
+from fastdw.backends.cuda import ahead
+
+started = threading.Semaphore(0)
+
+def task():
+    started.release()
+    time.sleep(0.5)
+    os.write(1, b"compiled ")
+
+for _ in range(3 * ahead.THREADS):
+    ahead.start(task)
+for _ in range(ahead.THREADS):
+    started.acquire()
+"""
+
+
+def test_an_exit_waits_only_for_the_kernels_that_are_being_compiled():
+    assert run_python("-c", EXITING).split() == ["compiled"] * ahead.THREADS

@@ -4,6 +4,7 @@ Nothing depends on a task. Whoever needs its kernels plans them too, and waits f
 being compiled, so a task that fails is simply repeated where its error can be raised.
 """
 
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
@@ -13,11 +14,17 @@ THREADS = 4  # A backward kernel takes about twice as long as the forward one th
 _pool = futures.ThreadPoolExecutor(THREADS, "fastdw-compile")
 _pending: set[futures.Future[object]] = set()
 
+# A pool finishes its whole queue before Python exits, even after an error or Ctrl-C. It does so
+# before `atexit` runs, so only this hook comes in time to drop what has not started.
+_exiting = threading.Event()
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+
 
 def start(task: Callable[[], object]) -> None:
     """The task may plan and load launches, but must not run them."""
     with suppress(RuntimeError):  # The interpreter is shutting down, or has no thread to spare.
-        future = _pool.submit(task)
+        future = _pool.submit(lambda: _exiting.is_set() or task())
         _pending.add(future)
         future.add_done_callback(_pending.discard)
 
