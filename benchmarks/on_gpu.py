@@ -75,6 +75,13 @@ def warming(seconds: int, *arguments: str) -> Stage:
     return Stage(seconds, commands, f"{command}.json {SMALL}")
 
 
+# The instructions' twins, and kernels that models use by default but `fastdw check` never reaches.
+BEYOND_CHECK = (
+    "tests/test_cuda_primitives.py",
+    "tests/test_cuda_normalising.py",
+    "tests/test_cuda_wide.py::test_any_tile_that_overlaps_its_steps",
+    "tests/test_cuda_fusion.py::test_the_separable_forward_takes_them_too",
+)
 BLOCKS = "--quick --skip-compiled --pass train --block"
 STAGES = {
     "build": Stage(
@@ -83,7 +90,7 @@ STAGES = {
     "check": Stage(
         120,
         [f"{FASTDW} check --backend cuda --dtype {dtype}" for dtype in ("bf16", "fp16", "fp32")]
-        + [f"{PYTEST} -n 4 -m gpu tests/test_cuda_normalising.py tests/test_cuda_primitives.py"],
+        + [f"{PYTEST} -n 8 -m gpu {' '.join(BEYOND_CHECK)}"],
         f"{FASTDW} check --backend cpu --dtype fp32",
     ),
     "suite": bench(360, ""),
