@@ -37,6 +37,8 @@ bool can_work_in_place(const Kernels& kernels, const Geometry& g) {
 // are a large power of two apart.
 bool suits_upright(const Kernels& kernels, const Geometry& g, bool backward) {
   if (!can_work_in_place(kernels, g) || g.pointwise || g.channels < kLineFloats) return false;
+  // Pixels a page apart all share one set of the cache. A copy then trains 1.1 to 1.3x faster.
+  if (g.channels % 1024 == 0 && kernels.lanes < kLineFloats && g.width.stride == 1) return false;
   const Index strip = g.height.out / g.height.dilation;
   if (g.height.taps == 1 || g.height.taps > kMaxStripTaps) return false;
   if (strip < std::min<Index>(6, g.width.out)) return false;
