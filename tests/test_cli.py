@@ -81,7 +81,7 @@ def test_info_says_why_a_backend_is_unusable(command, monkeypatch):
 
 def test_check_passes(command):
     status, out, _ = command("check --backend cpu torch")
-    cases = len(check.GEOMETRIES) * 2 * (3 + 1)
+    cases = (len(check.GEOMETRIES) + 1) * 2 * (3 + 1)
     assert status == 0, out
     assert f"{cases} of {cases} cases match" in out
 
@@ -101,7 +101,7 @@ def test_check_names_a_wrong_gradient(command, monkeypatch):
     dispatch.clear_caches()
     assert status == 1
     assert "fp32 channels_last: error / bound: grad_weight" in out
-    assert "0 of 2 cases match" in out
+    assert "0 of 4 cases match" in out
 
 
 def test_bench_times_a_users_layer(command):

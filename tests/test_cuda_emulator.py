@@ -139,7 +139,8 @@ def test_the_sanitizer_sees_a_read_that_bypasses_the_checks(sanitized):
 def test_every_kernel_passes_under_the_sanitizers(sanitized, layout):
     command = ["-m", "fastdw", "check", "--backend=cuda", "--dtype=bf16", f"--layout={layout}"]
     printed = run_python(*command, FASTDW_CUDA_EMULATE=1, **sanitized)
-    assert f"{len(check.GEOMETRIES)} of {len(check.GEOMETRIES)} cases match" in printed
+    cases = len(check.GEOMETRIES) + 1
+    assert f"{cases} of {cases} cases match" in printed
     assert all(
         name in printed for name in ("cuda:tiled", "cuda:large", "cuda:general", "cuda:fused")
     )

@@ -1,8 +1,12 @@
 """Compares the backends with the float64 oracle."""
 
+import copy
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
+
+import torch
+from torch import nn
 
 from fastdw import dispatch, oracle
 from fastdw.backends import cuda, triton
@@ -16,6 +20,7 @@ from fastdw.bench.samples import (
     public_function,
     random_sample,
 )
+from fastdw.convert import accelerate
 from fastdw.errors import BackendError
 from fastdw.problem import Factors, Options, Problem
 
@@ -39,6 +44,7 @@ GEOMETRIES: dict[str, tuple[Any, ...]] = {
     "1-D long filter": ((2, 9, 77), 31, 1, 15),
     "separable, narrow": ((2, 32, 12, 14), 3, 1, 1, 1, 1, 24),
     "separable, stride 2, ragged": ((2, 22, 13, 11), 5, 2, 2, 1, 1, 37),
+    "separable, 256 outputs": ((2, 64, 8, 16), 3, 1, 1, 1, 1, 256),
     "separable, wide": ((1, 264, 6, 7), 3, 1, 1, 1, 1, 296),
     "separable, 1-D, multiplier": ((2, 6, 45), 3, 1, 1, 1, 2, 10),
 }
@@ -47,6 +53,10 @@ OPTIONS = {
     "3x3": [Options("relu", activation="silu"), Options(D=Factors((3, 3), 12))],
     "separable, narrow": [Options("gelu", True, "hardswish", True, "relu6")],
 }
+# A depthwise layer between two BatchNorms, and the relative error allowed in each whole tensor.
+SERIES = "BatchNorm on both sides"
+SERIES_GEOMETRY = ((4, 32, 8, 8), 3, 1, 1)
+SERIES_ERRORS = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _DEVICES = {"cuda": cuda.device_type, "triton": triton.device_type}
 
 
@@ -69,6 +79,29 @@ def errors(problem: Problem, sample: Sample | None = None) -> dict[str, float]:
         *sample,
         tf32=allows_tf32(problem),
     )
+
+
+def series_errors(problem: Problem) -> dict[str, float]:
+    """The same for training the problem's layer between two BatchNorms and activations."""
+    grad, input, _, _ = random_sample(problem)
+    channels = problem.channels
+    conv = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+    layers = nn.BatchNorm2d(channels), nn.SiLU(), conv, nn.BatchNorm2d(channels), nn.SiLU()
+    exact = nn.Sequential(*layers)
+    ours = accelerate(copy.deepcopy(exact).to(input.device))
+    ours[2].to(input.dtype)
+    results = []
+    for model, given in (ours, input), (exact.double(), input.cpu().double()):
+        given = given.detach().requires_grad_()
+        output = model(given)
+        grads = torch.autograd.grad(output, [given, *model.parameters()], grad.to(output))
+        results.append([output.detach(), *grads, *model.buffers()])
+    names = "output", "input", *dict(exact.named_parameters()), *dict(exact.named_buffers())
+    return {
+        name: float(((a.cpu() - b).double().norm() / b.double().norm()).nan_to_num(torch.inf))
+        / SERIES_ERRORS[input.dtype]
+        for name, a, b in zip(names, *results, strict=True)
+    }
 
 
 def run(backends: Sequence[str], dtypes: Sequence[str], layouts: Sequence[str]) -> bool:
@@ -102,7 +135,7 @@ def _check_backend(device: str, dtypes: Sequence[str], layouts: Sequence[str]) -
             )
             for dtype, layout in product(dtypes, layouts)
         }
-        for geometry, arguments in GEOMETRIES.items()
+        for geometry, arguments in (GEOMETRIES | {SERIES: SERIES_GEOMETRY}).items()
         if dtypes
     }
     return [ok for item in problems.items() for ok in _check_geometry(*item)]
@@ -113,7 +146,7 @@ def _check_geometry(geometry: str, problems: dict[str, Problem]) -> list[bool]:
     worst, plans, failures = 0.0, set(), {}
     for variant, problem in problems.items():
         try:
-            ratios = errors(problem)
+            ratios = series_errors(problem) if geometry == SERIES else errors(problem)
             for options in OPTIONS.get(geometry, ()):
                 given = ", ".join(name for name, on in options._asdict().items() if on)
                 fused = errors(problem._replace(options=options))
