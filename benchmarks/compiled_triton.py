@@ -70,22 +70,24 @@ def inspect(launch: Launch, target: str) -> Code:
         usage = (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
         widest, matrix = 4 * max(words, default=0) or 2, text.count("v_mfma")
     else:
-        text = disassembly(binary)
-        loads = set(re.findall(r"\bLDG(?:STS)?\.\S*", text))
-        bits = [int((re.findall(r"\.U?(16|64|128)\b", load) or [32])[0]) for load in loads]
+        text, ptx = resources(binary), binary.asm["ptx"]
+        loads = re.findall(r"ld\.global(?:\.v(\d))?\.b(\d+)", ptx)
+        copies = re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (0x\w+)", ptx)
+        widths = [int(count or 1) * int(bits) // 8 for count, bits in loads]
         usage = (r"REG:(\d+)", r"STACK:(\d+)")
-        widest, matrix = max(bits) // 8, len(re.findall(r"\bHG?MMA", text))
+        widest = max(widths + [int(size, 16) for size in copies])
+        matrix = len(re.findall(r"mma\.sync|wgmma\.mma_async", ptx))
     registers, spilled = (int(re.findall(pattern, text)[0]) for pattern in usage)
     if spilled and launch != launch.relaxed:
         return inspect(launch.relaxed, target)
     return Code(registers, spilled, binary.metadata.shared, widest, matrix)
 
 
-def disassembly(binary: triton.compiler.CompiledKernel) -> str:
+def resources(binary: triton.compiler.CompiledKernel) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
