@@ -42,6 +42,7 @@ __attribute__((noinline)) void whole_vectors(const Stretch& arguments, const Wor
   const T* residual = kClamps ? nullptr : static_cast<const T*>(s.residual);
   T* result = static_cast<T*>(s.result);
   const Index last = s.length - kLanes;
+  const bool is_silu = s.activation == Activation::kSilu && !residual;
   // No comparison with a NaN holds, so that stands for no bound.
   const Vector low = broadcast(s.activation == Activation::kIdentity ? __builtin_nanf("") : 0.0f);
   const Vector high = broadcast(s.activation == Activation::kRelu6 ? 6.0f : __builtin_nanf(""));
@@ -66,32 +67,34 @@ __attribute__((noinline)) void whole_vectors(const Stretch& arguments, const Wor
       FASTDW_UNROLL
       for (int i = 0; i < kCoefficients; ++i) shared[i] = broadcast(own[i * s.step + row]);
     }
-    const auto step = [&](Index at, Words keep) __attribute__((always_inline)) {
-      const auto coefficient = [&](int i) {
-        return kPlanes ? shared[i] : load(own + i * s.step + at);
-      };
+    const auto coefficient = [&](int i, Index at) FASTDW_INLINE_LAMBDA {
+      return kPlanes ? shared[i] : load(own + i * s.step + at);
+    };
+    // Gives the activation's result, or the gradient of its input. It stores nothing.
+    const auto start = [&](Index at, Vector& gap, Activation activation) FASTDW_INLINE_LAMBDA {
       __builtin_prefetch(input + at + kAhead);
-      Vector gap = load(input + at) - coefficient(kCentre), grad = gap;
-      if constexpr (!kMoments) {
-        const Vector factor = coefficient(kFactor);
-        Vector z = multiply_add(gap, factor, coefficient(kShift));
-        if (residual) z += load(residual + at);
-        if constexpr (kPass == NormPass::kForward) {
-          if constexpr (kClamps) z = low > z ? low : z;
-          if constexpr (kClamps) z = high < z ? high : z;
-          store(result + at, kClamps ? z : apply_activation<false>(s.activation, z, z));
-        } else {
-          __builtin_prefetch(grads + at + kAhead);
-          grad = load(grads + at);
-          grad = kClamps ? (Vector)((Words)grad & ~(Words)((z <= low) | (z >= high)))
-                         : apply_activation<true>(s.activation, z, grad);
-        }
-        if (kPass == NormPass::kSums && residual) store(result + at, grad);
-        if constexpr (kPass == NormPass::kFrozenBackward) store(result + at, grad * factor);
-        if constexpr (kPass == NormPass::kBackward) {
-          const Vector pull = multiply_add(gap, coefficient(kSlope), coefficient(kOffset));
-          store(result + at, multiply_add(grad, factor, -pull));
-        }
+      gap = load(input + at) - coefficient(kCentre, at);
+      if constexpr (kMoments) return gap;
+      Vector z = multiply_add(gap, coefficient(kFactor, at), coefficient(kShift, at));
+      if (!is_silu && residual) z += load(residual + at);
+      if constexpr (kPass == NormPass::kForward) {
+        if constexpr (!kClamps) return apply_activation<false>(activation, z, z);
+        z = low > z ? low : z;
+        return high < z ? high : z;
+      }
+      __builtin_prefetch(grads + at + kAhead);
+      const Vector grad = load(grads + at);
+      return kClamps ? (Vector)((Words)grad & ~(Words)((z <= low) | (z >= high)))
+                     : apply_activation<true>(activation, z, grad);
+    };
+    const auto finish = [&](Index at, Vector gap, Vector grad, Words keep) FASTDW_INLINE_LAMBDA {
+      if (kPass == NormPass::kForward || (kPass == NormPass::kSums && residual))
+        store(result + at, grad);
+      if constexpr (kPass == NormPass::kFrozenBackward)
+        store(result + at, grad * coefficient(kFactor, at));
+      if constexpr (kPass == NormPass::kBackward) {
+        const Vector pull = multiply_add(gap, coefficient(kSlope, at), coefficient(kOffset, at));
+        store(result + at, multiply_add(grad, coefficient(kFactor, at), -pull));
       }
       if constexpr (kAdds) {
         grad = (Vector)((Words)grad & keep);
@@ -107,7 +110,21 @@ __attribute__((noinline)) void whole_vectors(const Stretch& arguments, const Wor
         }
       }
     };
-    for (Index at = 0; at < last; at += kLanes) step(at, ~Words{});
+    Index at = 0;
+    // SiLU's long chains of four vectors are interleaved.
+    for (; !kClamps && is_silu && at + 3 * kLanes < last; at += 4 * kLanes) {
+      Vector gaps[4], values[4];
+      FASTDW_UNROLL
+      for (int i = 0; i < 4; ++i) values[i] = start(at + i * kLanes, gaps[i], Activation::kSilu);
+      FASTDW_UNROLL
+      for (int i = 0; i < 4; ++i) finish(at + i * kLanes, gaps[i], values[i], ~Words{});
+    }
+    const auto step = [&](Index at, Words keep) FASTDW_INLINE_LAMBDA {
+      Vector gap;
+      const Vector value = start(at, gap, s.activation);
+      finish(at, gap, value, keep);
+    };
+    for (; at < last; at += kLanes) step(at, ~Words{});
     step(last, fresh);
     if constexpr (kAdds && kPlanes) {
       s.sums[kPlain * s.step + row] = lane_sum(totals[0]);
