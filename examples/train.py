@@ -5,6 +5,7 @@ each process takes an equal share of every batch.
 """
 
 import argparse
+import gc
 import io
 import json
 import math
@@ -277,12 +278,16 @@ def main() -> None:
     options = parse()
     try:
         run(options)
+        if WORLD > 1:
+            # Gloo's thread frees the last collective's tensor, and aborts if Python is exiting.
+            distributed.barrier()
     except (Refusal, fashion_mnist.DataError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Interrupted; --resume goes on from the last finished epoch")
     finally:
         if distributed.is_initialized():
+            gc.collect()  # The wrapped model would keep the group's threads alive.
             distributed.destroy_process_group()
 
 

@@ -46,4 +46,5 @@ for wrap, memory_format in [
         grad = ours.grad.full_tensor() if wrap is sharded else ours.grad
         torch.testing.assert_close(grad, expected.grad)
 print(f"rank {rank} agrees")
+dist.barrier()
 dist.destroy_process_group()

@@ -42,6 +42,7 @@ def work(rank, store):
         rtol=1e-4,
     )
     torch.testing.assert_close(shared.eval()(input), model.eval()(input), atol=1e-4, rtol=1e-4)
+    dist.barrier()
     dist.destroy_process_group()
 
 
