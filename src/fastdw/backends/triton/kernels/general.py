@@ -49,7 +49,8 @@ def convolve(
         left = pixel % out_width * K.columns.stride - K.columns.padding
         live = (image < batch) & (channel < K.filters)
         total += read(bias + channel, (channel < K.filters) & is_given(bias))
-        for i in loop(0, K.rows.taps):
+        # The start is zero, but hidden: AMD's compiler would unroll 9x9 taps whole, and spill.
+        for i in loop(tl.minimum(batch, 0), K.rows.taps):
             y = top + i * K.rows.dilation
             has_row = live & within(y, height)
             for j in loop(0, K.columns.taps):
