@@ -15,6 +15,12 @@ constexpr Index kSummedPixels = 384;  // In fp32.
 
 Index span(const Axis& axis) { return (axis.taps - 1) * axis.dilation + 1; }
 
+// The rows of the input among some padded ones. The range may be empty or reversed.
+Range unpadded(const Axis& axis, Range padded) {
+  return {std::max<Index>(padded.begin - axis.padding, 0),
+          std::min(padded.end - axis.padding, axis.size)};
+}
+
 Index padded_size(const Axis& axis) {
   return std::max(axis.padding + axis.size, (axis.out - 1) * axis.stride + span(axis));
 }
@@ -56,8 +62,7 @@ class Branches::Ring {
   template <bool kStage>
   void move(void* tensor, Index image, Range channels, Range padded) {
     const Index top = g_.height.padding, width = g_.width.size, lanes = kernels_.lanes;
-    const Range rows = {std::max<Index>(padded.begin - top, 0),
-                        std::min(padded.end - top, g_.height.size)};
+    const Range rows = unpadded(g_.height, padded);
     if (length(rows) <= 0) return;
     const Index plane = g_.height.size * width;
     const Index pixel = g_.channels_last ? g_.channels : 1, channel = g_.channels_last ? 1 : plane;
@@ -144,8 +149,7 @@ void Branches::sweep(void (*kernel)(const BranchRow&, Prefetch&), const void* in
     Lookahead lookahead;
     Index summed = 0;
     const auto expect = [&](Index image, Range channels, Range padded) {
-      const Range rows = {std::max<Index>(padded.begin - height.padding, 0),
-                          std::min(padded.end - height.padding, height.size)};
+      const Range rows = unpadded(height, padded);
       for (const void* tensor : {input, grad_so_far, static_cast<const void*>(grad_input)}) {
         if (!tensor || length(rows) <= 0) continue;
         const Image whole = dense_image(statistics_.kernels, tensor, g_.dtype, g_.channels_last,

@@ -30,10 +30,11 @@ from fastdw.norm.problem import (
     describe,
     layout_of,
 )
+from fastdw.ops import bare_apply
 from fastdw.problem import KERNEL_DTYPES
 
 _OPS: Any = torch.ops.fastdw
-_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, FastdwBatchNorm)
+_apply = bare_apply(FastdwBatchNorm)
 _under_dynamo = torch.compiler.is_dynamo_compiling
 _calls: Any = dispatch.calls
 _library = torch.library.Library("fastdw", "FRAGMENT")

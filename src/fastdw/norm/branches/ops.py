@@ -21,10 +21,11 @@ from fastdw.norm.branches.plan import BRANCHES, TABLES, Tensors, all_taps
 from fastdw.norm.call import lookup_key
 from fastdw.norm.problem import MEAN, TABLE_ROWS, VARIANCE, Settings
 from fastdw.norm.reference import track
+from fastdw.ops import bare_apply
 from fastdw.problem import Axis, Window
 
 _OPS: Any = torch.ops.fastdw
-_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, FastdwBranches)
+_apply = bare_apply(FastdwBranches)
 _calls: Any = dispatch.calls
 _UNTRACKED = (None,) * (3 * BRANCHES)
 
