@@ -34,7 +34,7 @@ def test_an_unknown_build_is_an_error_even_unforced(monkeypatch):
 
 def test_a_missing_module_gives_its_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastdw._C", None)
-    cpu._native.cache_clear()
+    cpu.native_module.cache_clear()
     for call in (lambda: cpu.plan(SMALL, forced=False), cpu.status, cpu.multiply_add_peak):
         with pytest.raises(BackendMissingError, match=r"fastdw\._C cannot be imported: .+"):
             call()
@@ -162,10 +162,10 @@ def shares():
         return 0
 
     pool = (parallel_for, get_num_threads)
-    cpu._native().cpu_use_thread_pool(*(ctypes.cast(f, pointer).value for f in pool))
+    cpu.native_module().cpu_use_thread_pool(*(ctypes.cast(f, pointer).value for f in pool))
     yield counts
-    cpu._native.cache_clear()
-    cpu._native()  # Puts torch's pool back.
+    cpu.native_module.cache_clear()
+    cpu.native_module()  # Puts torch's pool back.
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <tuple>
 
 #include "addresses.h"
 #include "cpu/dense_gradient.h"
@@ -11,6 +12,7 @@
 #include "cpu/planar.h"
 #include "cpu/separable.h"
 #include "cpu/threads.h"
+#include "cpu/winograd.h"
 
 namespace fastdw {
 namespace {
@@ -86,6 +88,26 @@ void bind_options(py::module_& module) {
       });
 }
 
+// A pass of a dense convolution, on this many tensors.
+template <int kCount, class Dense, class Pass>
+void bind_pass(py::module_& module, const char* name, Pass pass) {
+  module.def(name, [pass](const std::string& instruction_set, const Geometry& geometry,
+                          bool weight_channels_last, const py::args& tensors) {
+    const auto found = addresses<kCount>(tensors);
+    py::gil_scoped_release release;
+    const Dense dense(cpu::kernels_for(instruction_set), geometry, weight_channels_last);
+    std::apply([&](auto... each) { (dense.*pass)(each...); }, found);
+  });
+}
+
+void bind_dense(py::module_& module) {
+  using cpu::DenseGradient, cpu::Winograd;
+  bind_pass<3, DenseGradient>(module, "cpu_dense_gradient", &DenseGradient::run);
+  bind_pass<4, Winograd>(module, "cpu_winograd_forward", &Winograd::forward);
+  bind_pass<3, Winograd>(module, "cpu_winograd_input_gradient", &Winograd::input_gradient);
+  bind_pass<3, Winograd>(module, "cpu_winograd_weight_gradient", &Winograd::weight_gradient);
+}
+
 Axis axis(const std::array<Index, 6>& a) { return {a[0], a[1], a[2], a[3], a[4], a[5]}; }
 
 }  // namespace
@@ -114,13 +136,7 @@ void bind_cpu(py::module_& module) {
              [](const std::string& instruction_set, const Geometry& geometry) {
                return cpu::Separable::pairs(cpu::kernels_for(instruction_set), geometry);
              });
-  module.def("cpu_dense_gradient", [](const std::string& instruction_set, const Geometry& geometry,
-                                      bool weight_channels_last, const py::args& tensors) {
-    const auto a = addresses<3>(tensors);
-    py::gil_scoped_release release;
-    cpu::DenseGradient(cpu::kernels_for(instruction_set), geometry, weight_channels_last)
-        .run(a[0], a[1], a[2]);
-  });
+  bind_dense(module);
   module.def("cpu_instruction_sets", cpu::instruction_sets);
   module.def("cpu_use_thread_pool", cpu::use_thread_pool);
   module.def(

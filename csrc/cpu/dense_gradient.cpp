@@ -1,8 +1,7 @@
 #include "cpu/dense_gradient.h"
 
+#include "cpu/dense_sums.h"
 #include "cpu/matrix.h"
-#include "cpu/sums.h"
-#include "cpu/threads.h"
 
 namespace fastdw::cpu {
 namespace {
@@ -79,19 +78,9 @@ void DenseGradient::run(const void* grad_output, const void* input, void* grad_w
   const Index least = ceil_div(4 * taps(g_) * std::min(g_.channels, outputs), tiles_.tile_pixels());
   const Index even = std::max<Index>(1, tiles_.items() / 8);  // It leaves work for a few threads.
   const Split slabs = plan_slabs(tiles_.tiles(), groups, std::min(least, even), 64);
-  const Index widest = taps(g_) * round_up(tiles_.groups.longest(), kLineFloats);
-  const Index pitch = matrix_pitch({0, 0, {}, {}, {0, widest}}), size = outputs * pitch;
-  const Image weight = dense_image(kernels_, grad_weight, g_.dtype, weight_channels_last_,
-                                   g_.channels, 1, 1, taps(g_));
-  const auto write = [&](Range channels, Range rows, float* sums) {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      unstage(kernels_, weight, {row, 0, {0, 1}, {0, taps(g_)}, channels},
-              {sums + row * pitch, 0, round_up(length(channels), lanes), lanes});
-    }
-  };
-  advise_huge_pages(grad_weight, outputs * g_.channels * taps(g_) * element_size(g_.dtype));
-  Buffer partial_buffer;
-  float* const partials = partial_buffer.reserve(slabs.parts > 1 ? slabs.parts * groups * size : 0);
+  const DenseSums partials(kernels_, g_,
+                           dense_weight(kernels_, g_, grad_weight, weight_channels_last_),
+                           tiles_.groups, slabs.parts);
 
   const double cycles = 0.5 * output_pixels(g_) * outputs * g_.channels * taps(g_) / lanes;
   parallel_for(slabs.parts * groups, threads_for(cycles), [&](Range items) {
@@ -99,30 +88,20 @@ void DenseGradient::run(const void* grad_output, const void* input, void* grad_w
     Lookahead lookahead;
     for_slab_tiles(slabs, groups, items, [&](SlabTile now, const SlabTile* then) {
       const Box box = tiles_.box(now.tile, now.group);
-      const Index each = round_up(length(box.channels), lanes);
+      const View sums = partials.open(now.slab, now.group, {0, outputs}, lone);
       const View left = stage_gradient(grad_output, box, left_buffer);
-      float* const right = right_buffer.reserve(pixels(box) * pitch);
+      float* const right = right_buffer.reserve(pixels(box) * sums.row);
       for (Index tap = 0; tap < taps(g_); ++tap)
-        unfold(input, box, tap, scratch_view(box, right + tap * each, pitch, lanes));
-      float* const sums =
-          slabs.parts > 1 ? partials + (now.slab * groups + now.group) * size : lone.reserve(size);
+        unfold(input, box, tap, scratch_view(box, right + tap * sums.column, sums.row, lanes));
       multiply(kernels_,
-               {left.origin, left.row, 1, sums, pitch, lanes, outputs, pixels(box), !now.first},
-               {right, 0, pitch, lanes}, {0, 0, {0, 1}, {0, pixels(box)}, {0, taps(g_) * each}},
-               lookahead);
-      if (slabs.parts == 1 && (!then || then->first)) write(box.channels, {0, outputs}, sums);
+               {left.origin, left.row, 1, sums.origin, sums.row, lanes, outputs, pixels(box),
+                !now.first},
+               {right, 0, sums.row, lanes},
+               {0, 0, {0, 1}, {0, pixels(box)}, {0, taps(g_) * sums.column}}, lookahead);
+      if (!then || then->first) partials.close(now.group, {0, outputs}, sums);
     });
   });
-  if (slabs.parts == 1) return;
-  parallel_for(outputs, threads_for(0.25 * slabs.parts * groups * size), [&](Range rows) {
-    for (Index group = 0; group < groups; ++group) {
-      float* const sums = partials + group * size;
-      const Index columns = taps(g_) * round_up(length(tiles_.groups[group]), lanes);
-      for (Index row = rows.begin; row < rows.end; ++row)
-        add_slabs(kernels_, sums + row * pitch, columns, groups * size, slabs.parts);
-      write(tiles_.groups[group], rows, sums);
-    }
-  });
+  partials.finish();
 }
 
 }  // namespace fastdw::cpu

@@ -137,6 +137,21 @@ struct Lanewise {
   bool accumulate;
 };
 
+// Winograd's maps. The first three lead from pixels or taps to points, and the others back.
+enum class Transform { kInput, kFilter, kOutputGradient, kOutput, kFilterGradient };
+constexpr int kTransforms = 5;
+constexpr int kPatchLengths[kTransforms] = {4, 3, 2, 2, 3};
+
+// A row of patches, `next` apart. The `row` of `points` leads to the next point, its `step` to the
+// next patch, and its blocks are adjacent.
+struct Patches {
+  Operand pixels;
+  Index next;
+  Operand points;
+  Index count, blocks;
+  Range rows, columns;  // That exist, counted from the corner of the first patch.
+};
+
 using MapKernel = void (*)(const Map&);
 using SweepKernel = void (*)(const Sweep&, Range rows, Range blocks, Prefetch&);
 using TransferKernels = void (*[3])(const Transfer&);  // By Dtype.
@@ -173,6 +188,7 @@ struct Kernels {
   void (*add_lanes)(float* totals, float* sums, Index count);
   // Runs independent multiply-adds on registers, and returns how many.
   Index (*spin[2])(Index rounds);
+  void (*transform[kTransforms][3])(const Patches&);  // For 1x3, 3x1 and 3x3 taps.
 };
 
 }  // namespace fastdw::cpu

@@ -18,7 +18,7 @@ struct Panel {
 // Runs a product with the panels that panel_of(rows, columns) gives.
 template <class PanelOf>
 void multiply_panels(const Kernels& kernels, const Product& product, Range columns, Index width,
-                     Lookahead& lookahead, PanelOf panel_of) {
+                     Lookahead& lookahead, double share, PanelOf panel_of) {
   Split depths{product.depth};
   if (!product.bf16_out) depths.limit_to(kDepth);
   Split bands{product.rows, 1, 24};  // A multiple of every tile's height.
@@ -40,7 +40,7 @@ void multiply_panels(const Kernels& kernels, const Product& product, Range colum
       p.right = panel.data;
       p.right_depth = panel.row;
       kernels.multiply[p.bf16][blocks - 1](
-          p, lookahead.spread_over(p.rows / 8, panel.urgent ? 1 : 1.0 / remaining));
+          p, lookahead.spread_over(p.rows / 8, panel.urgent ? 1 : share / remaining));
       p.out += blocks * p.out_block;
       if (p.bias) p.bias += width;
     }
@@ -55,9 +55,9 @@ Index panel_width(const Kernels& kernels, Index columns) {
 }
 
 void multiply(const Kernels& kernels, const Product& product, const View& right, const Box& box,
-              Lookahead& lookahead) {
+              Lookahead& lookahead, double share) {
   const Index count = length(box.channels);
-  multiply_panels(kernels, product, {0, count}, panel_width(kernels, count), lookahead,
+  multiply_panels(kernels, product, {0, count}, panel_width(kernels, count), lookahead, share,
                   [&](Range rows, Range columns) -> Panel {
                     return {right.corner(box) + rows.begin * right.column + columns.begin,
                             right.column};
@@ -105,7 +105,7 @@ void Weights::fill(const Box& box, const View& view) const {
 
 void Weights::multiply(const Product& product, const Box& box, Lookahead& lookahead) const {
   Window window(kernels_, image_);
-  multiply_panels(kernels_, product, box.channels, width_, lookahead,
+  multiply_panels(kernels_, product, box.channels, width_, lookahead, 1,
                   [&](Range rows, Range columns) -> Panel {
                     const Index first = box.columns.begin + rows.begin;
                     if (panels_) return {packed(box.copy, first, columns.begin), width_};

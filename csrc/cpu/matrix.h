@@ -13,8 +13,9 @@ constexpr Index kDepth = 256;
 Index panel_width(const Kernels& kernels, Index columns);
 
 // Multiplies by a box of a matrix view: a row for each pixel, and a column for each channel.
+// Meanwhile it fetches this share of the lookahead.
 void multiply(const Kernels& kernels, const Product& product, const View& right, const Box& box,
-              Lookahead& lookahead);
+              Lookahead& lookahead, double share = 1);
 
 // A tensor as a right matrix: an image of one row, with a matrix row for each pixel.
 class Weights {

@@ -1,6 +1,5 @@
-"""Torch's dense convolution, with the weight gradient on the CPU kernels where those are faster."""
+"""Dense convolutions: on the CPU kernels where those are faster, and otherwise torch's."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,11 @@ from torch.autograd import Function
 
 from fastdw import dispatch, ops
 from fastdw.autograd import is_plain
-from fastdw.backends import cpu, reference
-from fastdw.backends.plan import Gradients, as_channels_last, laid_out
+from fastdw.backends import cpu, cpu_dense, reference
+from fastdw.backends.cpu_dense import DenseKernels
+from fastdw.backends.plan import Gradients, as_channels_last
+from fastdw.errors import BackendMissingError
 from fastdw.problem import Axis, Problem, suggests_channels_last
-
-# Measured against oneDNN on AVX2, whose weight gradient runs at 25 to 75% of the peak.
-LEAST_CHANNELS = 32
-LEAST_PIXELS = 192
-LEAST_MULTIPLY_ADDS = 10**8
-MOST_TAPS = 25
-MOST_THREADS = 8  # Small images are not cut finely enough for more.
 
 _torch_backward: Any = torch.ops.aten.convolution_backward.default
 
@@ -32,8 +26,12 @@ def conv2d(
     otherwise: Callable[..., Tensor] = torch.conv2d,
 ) -> Tensor:
     """`torch.conv2d`, whose stride, padding, dilation and groups are the geometry."""
-    if _gains(input, weight, bias, *geometry):
-        return _apply(geometry, input, weight, bias)
+    if window := _window(input, weight, bias, *geometry):
+        kernels = _kernels(input, weight, *window)
+        if kernels and ops.records(input, weight, bias):
+            return _apply(kernels, window, input, weight, bias)
+        if kernels and kernels.is_winograd:
+            return kernels.forward(input, weight, bias)
     if _must_leave_channels_last(input, weight, *geometry[2:]):
         images = map(reference.plainly_contiguous, (input, weight))
         return as_channels_last(otherwise(*images, bias, *geometry))
@@ -55,60 +53,80 @@ def _must_leave_channels_last(input: Any, weight: Any, dilation: Any, groups: An
     )
 
 
-def _gains(
+def _window(
     input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
-) -> bool:
-    """The `cpu` backend, if forced, takes any size."""
-    forced = dispatch.forced_backend()
+) -> list[tuple[int, ...]] | None:
+    """The stride, padding and dilation as pairs, if the kernels can take these arguments."""
     if not (
         ops.may_repeat(input)
         and input.is_cpu
-        and ops.records(weight)
-        and forced in (None, "cpu")
         and groups == 1
-        and {type(stride), type(padding), type(dilation)} <= {int, tuple}
         and ops.is_eager(input, (weight,), bias)
-        and ops.autocast_dtype(input) is None
-        and _is_fp32_image(input)
-        and _is_fp32_image(weight)
+        and _is_fp32(input, 4)
+        and _is_fp32(weight, 4)
+        and input.shape[1] == weight.shape[1] > 1
+        and (bias is None or (_is_fp32(bias, 1) and len(bias) == len(weight)))
+        and not torch.is_autocast_enabled("cpu")
     ):
-        return False
-    if forced:
-        return True
-    pixels = input.numel() // input.shape[1] // max(math.prod(_pair(stride)), 1)
-    return (
-        min(weight.shape[:2]) >= LEAST_CHANNELS
-        and pixels >= LEAST_PIXELS
-        and pixels * weight.numel() >= LEAST_MULTIPLY_ADDS
-        and 1 < math.prod(weight.shape[2:]) <= MOST_TAPS
-        and torch.get_num_threads() <= MOST_THREADS
-        and cpu.runs_avx2()
-    )
+        return None
+    steps = [_pair(stride, 1), _pair(dilation, 1)]
+    if padding == "same" and steps == [(1, 1)] * 2 and all(n % 2 for n in weight.shape[2:]):
+        padding = [taps // 2 for taps in weight.shape[2:]]
+    window = [steps[0], _pair(0 if padding == "valid" else padding, 0), steps[1]]
+    return window if all(window) else None
+
+
+def _kernels(
+    input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
+) -> DenseKernels | None:
+    """The `cpu` backend, if forced, takes any size."""
+    forced = dispatch.forced_backend()
+    if forced != "cpu" and (forced or torch.get_num_threads() > cpu_dense.MOST_THREADS):
+        return None
+    batch, channels, *size = input.shape
+    axes: Any = [*map(Axis, size, weight.shape[2:], stride, dilation, padding, padding)]
+    if min(axis.out for axis in axes) < 1:
+        return None
+    is_last = suggests_channels_last(weight)
+    layout = is_last or suggests_channels_last(input)
+    sizes: Any = batch, channels, 1, *axes, len(weight)
+    problem = Problem(input.device, input.dtype, layout, 2, *sizes)
+    try:
+        return cpu_dense.kernels_for(problem, is_last, cpu.instruction_set(), bool(forced))
+    except BackendMissingError:
+        return None
 
 
 class FastdwDenseConvolution(Function):
     @staticmethod
-    def forward(ctx: Any, geometry: Any, input: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        output = torch.conv2d(input, weight, bias, *geometry)
-        ctx.geometry = [*map(_pair, geometry[:3])]
+    def forward(
+        ctx: Any, kernels: DenseKernels, window: Any, input: Tensor, weight: Tensor, bias: Any
+    ) -> Tensor:
+        ctx.kernels, ctx.window = kernels, window
         ctx.save_for_backward(input, weight)
-        return output
+        if kernels.is_winograd:
+            return kernels.forward(input, weight, bias)
+        return torch.conv2d(input, weight, bias, *window)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (input, weight), (_, *needs) = ctx.saved_tensors, ctx.needs_input_grad
+        (input, weight), needs = ctx.saved_tensors, [*ctx.needs_input_grad[2:]]
         for i, (node, _) in enumerate(ctx.next_functions):
             needs[i] = needs[i] and _is_awaited(node)
-        ours = _weight_gradient(grad, input, weight, *ctx.geometry) if needs[1] else None
-        # Asked for the bias's gradient, oneDNN computes the weight's too.
-        asked = needs if ours is None else [needs[0], False, False]
-        rest = weight.shape[:1], *ctx.geometry, False, (0, 0), 1, asked
-        grads = _torch_backward(grad, input, weight, *rest) if any(asked) else [None] * 3
-        if ours is None:
-            return None, *[
-                each if needed else None for each, needed in zip(grads, needs, strict=True)
-            ]
-        return None, grads[0], ours, grad.sum((0, 2, 3)) if needs[2] else None
+        kernels, grads = ctx.kernels, {}
+        if _may_run(kernels, input, weight, grad):
+            if needs[0] and kernels.is_winograd:
+                grads[0] = kernels.input_gradient(grad, weight)
+            if needs[1]:
+                grads[1] = dispatch.like_parameter(kernels.weight_gradient(grad, input), weight)
+            if needs[2]:  # Asked for this, oneDNN computes the weight's gradient too.
+                grads[2] = grad.sum((0, 2, 3))
+        asked = [needed and i not in grads for i, needed in enumerate(needs)]
+        if any(asked):
+            rest = weight.shape[:1], *ctx.window, False, (0, 0), 1, asked
+            found = _torch_backward(grad, input, weight, *rest)
+            grads |= {i: found[i] for i in range(3) if asked[i]}
+        return None, None, *map(grads.get, range(3))
 
 
 def _is_awaited(node: Any) -> bool:
@@ -119,31 +137,26 @@ def _is_awaited(node: Any) -> bool:
         return True
 
 
-def _weight_gradient(
-    grad: Tensor, input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
-) -> Tensor | None:
-    """None where the pass is recorded or watched, or a hook has changed a saved tensor."""
-    tensors = grad, input, weight
-    if torch.is_grad_enabled() or not all(is_plain(t) and _is_fp32_image(t) for t in tensors):
-        return None
-    axes = map(Axis, input.shape[2:], weight.shape[2:], stride, dilation, padding, padding)
-    layout = suggests_channels_last(input)
-    sizes: Any = len(input), weight.shape[1], 1, *axes, len(weight)
-    problem = Problem(input.device, input.dtype, layout, 2, *sizes)
-    if (input.shape, grad.shape) != (problem.input_shape, problem.output_shape):
-        return None
-    images = [laid_out(image, problem.strides(image.shape)) for image in (grad, input)]
-    found = cpu.dense_gradient(problem, images[0], images[1], suggests_channels_last(weight))
-    return dispatch.like_parameter(found, weight)
+def _may_run(kernels: DenseKernels, *tensors: Tensor) -> bool:
+    """False where the pass is recorded or watched, or a hook has changed a saved tensor."""
+    return (
+        not torch.is_grad_enabled()
+        and not ops.has_tangent(*tensors)
+        and all(is_plain(tensor) and _is_fp32(tensor, 4) for tensor in tensors)
+        and tuple(tensor.shape for tensor in tensors) == kernels.shapes
+    )
 
 
-def _pair(sizes: Any) -> tuple[int, ...]:
-    return (sizes, sizes) if type(sizes) is int else (sizes * 2)[:2]
+def _pair(sizes: Any, least: int) -> tuple[int, ...]:
+    """Empty for anything that torch should explain."""
+    sizes = sizes if isinstance(sizes, (tuple, list)) else [sizes]
+    is_valid = len(sizes) <= 2 and all(type(n) is int and least <= n < 2**31 for n in sizes)
+    return (*sizes, *sizes)[:2] if is_valid else ()
 
 
-def _is_fp32_image(t: Tensor) -> bool:
+def _is_fp32(t: Tensor, dims: int) -> bool:
     is_dense = t.is_cpu and t.layout == torch.strided and not t.is_nested
-    return is_dense and t.dtype == torch.float32 and t.dim() == 4 and t.numel() > 0
+    return is_dense and t.dtype == torch.float32 and t.dim() == dims and t.numel() > 0
 
 
 _apply = ops.bare_apply(FastdwDenseConvolution)

@@ -6,6 +6,7 @@
 #include "cpu/kernels/lanewise.h"
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/table.h"
+#include "cpu/kernels/winograd.h"
 
 namespace fastdw::cpu::FASTDW_ISA {
 namespace {
@@ -34,6 +35,7 @@ constexpr Kernels table(std::integer_sequence<int, kIndex...>) {
   k.compose_3x3 = compose_3x3;
   k.decompose_3x3 = decompose_3x3;
   k.add_lanes = add_lanes;
+  add_transforms(k);
   return k;
 }
 

@@ -7,16 +7,6 @@
 
 namespace fastdw::cpu::FASTDW_ISA {
 
-// Copies fewer than 2 * kPiece elements with moves of fixed sizes.
-template <int kPiece, class T>
-FASTDW_INLINE void copy_few(T* to, const T* from, Index count) {
-  if constexpr (kPiece > 0) {
-    const Index done = count & kPiece;
-    if (done) __builtin_memcpy(to, from, kPiece * sizeof(T));
-    copy_few<kPiece / 2>(to + done, from + done, count);
-  }
-}
-
 template <bool kStage, class T>
 FASTDW_INLINE void move_block(T* tensor, float* staged) {
   if constexpr (kStage) {
@@ -37,7 +27,6 @@ FASTDW_INLINE void move_elements(T* tensor, Index step, Index count, float* stag
     move_block<true>(elements, staged);
   } else {
     move_block<false>(elements, staged);
-    if (step == 1 && count < kLanes) return copy_few<kLanes / 2>(tensor, elements, count);
     FASTDW_UNROLL
     for (int i = 0; i < kLanes; ++i, advance(tensor, step)) {
       if (i < count) *tensor = elements[i];
@@ -60,8 +49,10 @@ void move_adjacent_channels(const Transfer t) {
     if ((kStage || t.tensor_pixel == t.channels) &&
         (t.pixels - 1 - pixel) * t.tensor_pixel >= kLanes) {
       move_block<kStage>(tensor, staged);
+    } else if constexpr (kStage) {
+      store(staged, load_first(tensor, tail));
     } else {
-      move_elements<kStage>(tensor, 1, tail, staged);
+      store_first(tensor, tail, load(staged));
     }
   }
 }
@@ -80,32 +71,33 @@ void move_scattered(const Transfer t) {
   }
 }
 
-// Requires: at least kLanes pixels. The last square overlaps the one before it.
-template <bool kStage, class T>
+// Takes `count` planes. The last square overlaps the one before it, unless they are too kShort.
+template <bool kStage, bool kShort, class T>
 FASTDW_INLINE void move_planes(const Transfer& t, T* planes, Index count, float* blocks) {
   for (Index next = 0; next < t.pixels; next += kLanes) {
-    const Index pixel = next + kLanes <= t.pixels ? next : t.pixels - kLanes;
+    const Index pixel = kShort || next + kLanes <= t.pixels ? next : t.pixels - kLanes;
     T* plane = planes + pixel;
     float* block = blocks + pixel * t.staged_pixel;
-    Vector square[kLanes];
+    Vector square[kLanes] = {};
     FASTDW_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if constexpr (kStage) {
-        square[i] = i < count ? load(plane) : Vector{};
+        if (i < count) square[i] = kShort ? load_first(plane, t.pixels) : load(plane);
         advance(plane, t.tensor_channel);
       } else {
-        square[i] = load(block);
+        if (!kShort || i < t.pixels) square[i] = load(block);
         advance(block, t.staged_pixel);
       }
     }
     transpose(square);
     FASTDW_UNROLL
     for (int i = 0; i < kLanes; ++i) {
+      const Vector values = square[transposed_row(i)];
       if constexpr (kStage) {
-        store(block, square[transposed_row(i)]);
+        if (!kShort || i < t.pixels) store(block, values);
         advance(block, t.staged_pixel);
       } else {
-        if (i < count) store(plane, square[transposed_row(i)]);
+        if (i < count) kShort ? store_first(plane, t.pixels, values) : store(plane, values);
         advance(plane, t.tensor_channel);
       }
     }
@@ -116,15 +108,18 @@ template <bool kStage, class T>
 void transfer(const Transfer& arguments) {
   const Transfer t = arguments;
   if (t.tensor_channel == 1) return move_adjacent_channels<kStage, T>(t);
-  if (t.tensor_pixel != 1 || t.pixels < kLanes) return move_scattered<kStage, T>(t);
+  constexpr bool kMasks = kLanes == 16;
+  if (t.tensor_pixel != 1 || t.pixels < (kMasks ? 2 : kLanes)) return move_scattered<kStage, T>(t);
   for (Index channel = 0; channel < t.channels; channel += kLanes) {
     T* tensor = static_cast<T*>(t.tensor) + channel * t.tensor_channel;
     float* staged = t.staged + channel / kLanes * t.staged_block;
     const Index count = t.channels - channel < kLanes ? t.channels - channel : kLanes;
-    if (count == kLanes) {
-      move_planes<kStage>(t, tensor, kLanes, staged);
+    if (kMasks && t.pixels < kLanes) {
+      move_planes<kStage, true>(t, tensor, count, staged);
+    } else if (count == kLanes) {
+      move_planes<kStage, false>(t, tensor, kLanes, staged);
     } else {
-      move_planes<kStage>(t, tensor, count, staged);
+      move_planes<kStage, false>(t, tensor, count, staged);
     }
   }
 }

@@ -209,4 +209,45 @@ FASTDW_INLINE void store(Float16* to, Vector values) {
 #endif
 }
 
+// Copies fewer than 2 * kPiece elements with moves of fixed sizes.
+template <int kPiece, class T>
+FASTDW_INLINE void copy_few(T* to, const T* from, Index count) {
+  if constexpr (kPiece > 0) {
+    const Index done = count & kPiece;
+    if (done) __builtin_memcpy(to, from, kPiece * sizeof(T));
+    copy_few<kPiece / 2>(to + done, from + done, count);
+  }
+}
+
+// Both touch only the first `count` elements, which are fewer than kLanes.
+template <class T>
+FASTDW_INLINE Vector load_first(const T* from, Index count) {
+  T elements[kLanes] = {};
+#if defined(FASTDW_AVX512)
+  if constexpr (sizeof(T) == 4) {
+    store_bits(elements, _mm512_maskz_loadu_ps((1 << count) - 1, from));
+  } else {
+    store_bits(elements, _mm256_maskz_loadu_epi16((1 << count) - 1, from));
+  }
+#else
+  copy_few<kLanes / 2>(elements, from, count);
+#endif
+  return load(elements);
+}
+
+template <class T>
+FASTDW_INLINE void store_first(T* to, Index count, Vector values) {
+  T elements[kLanes];
+  store(elements, values);
+#if defined(FASTDW_AVX512)
+  if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(to, (1 << count) - 1, load_bits<__m512>(elements));
+  } else {
+    _mm256_mask_storeu_epi16(to, (1 << count) - 1, load_bits<__m256i>(elements));
+  }
+#else
+  copy_few<kLanes / 2>(to, elements, count);
+#endif
+}
+
 }  // namespace fastdw::cpu::FASTDW_ISA

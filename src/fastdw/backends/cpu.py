@@ -16,7 +16,7 @@ from fastdw.backends import reference
 from fastdw.backends.composer import Composer, require_composer_support
 from fastdw.backends.plan import Gradients, Plan, require_kernel_support
 from fastdw.backends.unfused import Unfused
-from fastdw.composition import Composition, dense_strides
+from fastdw.composition import Composition
 from fastdw.errors import BackendError, BackendMissingError
 from fastdw.problem import PLAIN, Axis, Problem
 
@@ -35,7 +35,7 @@ class Native(Plan):
         self, problem: Problem, series: tuple[bool, int] | None = None, bare: bool = False
     ) -> None:
         super().__init__(problem)
-        native = _native()
+        native = native_module()
         geometry = native_geometry(_as_one_row(problem) if bare else problem)
         isa, options = _build_for(problem), problem.options
         if problem.pointwise:
@@ -124,7 +124,7 @@ class NativeComposer(Composer):
 
 def plan(problem: Problem, forced: bool) -> Plan:
     require_kernel_support(problem, "cpu")
-    _native()
+    native_module()
     if not forced and (reason := _why_torch_wins(problem)):
         raise BackendError(f"torch is faster {reason}")
     if not forced and _torch_multiplies_faster(problem):
@@ -135,23 +135,6 @@ def plan(problem: Problem, forced: bool) -> Plan:
 def composer(composition: Composition) -> Composer:
     require_composer_support(composition, "cpu")
     return NativeComposer(composition)
-
-
-def dense_gradient(problem: Problem, grad: Tensor, input: Tensor, channels_last: bool) -> Tensor:
-    """Of the weight of the dense convolution that has a separable problem's sizes."""
-    shape = problem.pointwise, problem.channels, problem.height.taps, problem.width.taps
-    result = input.new_empty_strided(shape, dense_strides(shape, channels_last))
-    geometry = native_geometry(problem)
-    _native().cpu_dense_gradient(instruction_set(), geometry, channels_last, grad, input, result)
-    return result
-
-
-def runs_avx2() -> bool:
-    """Whether that is the best build for this processor, and the one in use."""
-    try:
-        return instruction_sets()[0] == instruction_set() == "avx2"
-    except BackendMissingError:
-        return False
 
 
 def multiplies_bf16() -> bool:
@@ -169,12 +152,12 @@ def status() -> str:
 
 def multiply_add_peak(dtype: torch.dtype = torch.float32) -> float:
     """Measures our matrix product's multiply-adds per second, over torch's threads."""
-    return _native().cpu_multiply_add_peak(instruction_set(), dtype == torch.bfloat16)
+    return native_module().cpu_multiply_add_peak(instruction_set(), dtype == torch.bfloat16)
 
 
 def instruction_sets() -> list[str]:
     """The builds of the kernels that this processor can run, fastest first."""
-    return _native().cpu_instruction_sets()
+    return native_module().cpu_instruction_sets()
 
 
 def instruction_set() -> str:
@@ -189,7 +172,7 @@ def instruction_set() -> str:
 
 
 def native_geometry(problem: Problem) -> Any:
-    return _native().Geometry(
+    return native_module().Geometry(
         _DTYPES.index(problem.dtype),
         problem.channels_last,
         problem.batch,
@@ -221,7 +204,7 @@ def _as_one_row(problem: Problem) -> Problem:
 def _native_composer(c: Composition) -> Any:
     dtypes = map(_DTYPES.index, (c.dtype, c.parameter_dtype))
     sizes = c.groups, c.copies, c.channels, c.taps, c.depth
-    return _native().CpuComposer(instruction_set(), *dtypes, c.channels_last, *sizes)
+    return native_module().CpuComposer(instruction_set(), *dtypes, c.channels_last, *sizes)
 
 
 def _why_torch_wins(problem: Problem) -> str | None:
@@ -255,7 +238,7 @@ def _torch_multiplies_faster(problem: Problem) -> bool:
         return False
     return _runs_bf16() and not (
         multiplies_bf16()
-        and _native().cpu_separable_pairs(instruction_set(), native_geometry(problem))
+        and native_module().cpu_separable_pairs(instruction_set(), native_geometry(problem))
     )
 
 
@@ -264,7 +247,7 @@ def _runs_bf16() -> bool:
 
 
 @cache
-def _native() -> ModuleType:
+def native_module() -> ModuleType:
     try:
         native = importlib.import_module("fastdw._C")
     except ImportError as error:

@@ -138,7 +138,7 @@ def _run_known(x: Any, kinds: Kinds, layers: list[Any], residual: Any) -> Any:
 
 
 def _convolve(conv: Any, x: Any) -> Tensor:
-    if not torch.is_grad_enabled() or conv.padding_mode != "zeros":
+    if conv.padding_mode != "zeros":
         return conv.forward(x)
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups
 

@@ -24,7 +24,7 @@ def statistics(norm: Norm) -> Any:
     """The native steps that run once for each channel."""
     require_support(norm, "cpu")
     _, momentum, eps, _ = norm.settings
-    return cpu._native().CpuStatistics(
+    return cpu.native_module().CpuStatistics(
         *(cpu.instruction_set(), dtype_code(norm.parameter_dtype), norm.channels, norm.population),
         *(-1 if momentum is None else momentum, eps),
     )
@@ -40,7 +40,7 @@ class CpuNorm(NormPlan):
         super().__init__(norm)
         training, _, _, activation = norm.settings
         shared = statistics(norm)
-        operator = cpu._native().CpuNorm(
+        operator = cpu.native_module().CpuNorm(
             shared, dtype_code(norm.dtype), norm.plane, bool(training), CODES[activation]
         )
         self._forward, self._backward = operator.forward, operator.backward

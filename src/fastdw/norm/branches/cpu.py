@@ -16,7 +16,7 @@ class CpuBranches(BranchPlan):
     def __init__(self, problem: Problem, parameter_dtype: torch.dtype, settings: Settings) -> None:
         super().__init__(problem, parameter_dtype, settings)
         shared, geometry = statistics(self.norm), cpu.native_geometry(problem)
-        self._operator = cpu._native().CpuBranches(shared, geometry)
+        self._operator = cpu.native_module().CpuBranches(shared, geometry)
 
     def forward(self, input: Tensor, parameters: Tensors, running: Tensors) -> Tensors:
         results = self.new_results()
