@@ -22,6 +22,7 @@ CUTS = {
     "bands of rows": ((2, 19, 70, 61), 3, 2, 1),
     "parts of a plane": ((2, 3, 131, 150), 3, 1, 1),
     "parts of a plane, tall dilated filter": ((1, 2, 150, 130), (9, 3), 1, (8, 1), (2, 3)),
+    "parts of a plane at a stride": ((2, 3, 261, 150), 3, 2, 1),
     "parts of a row": ((2, 3, 16385), 4, 1, "causal"),
     "spans of a row": ((2, 20, 5003), 5, 2, 3, 3),
     "spans of rows": ((1, 40, 9, 700), 5, 1, 2),
@@ -46,6 +47,8 @@ CUTS = {
     "separable spans of rows": ((1, 130, 7, 1100), 3, (2, 1), (1, 4), (1, 2), 1, 24),
     "separable, strides past the filter": ((2, 9, 150, 140), 2, 5, 3, 1, 2, 200),
     "separable planes, deep": ((2, 256, 50, 17), 3, 1, 1, 1, 1, 50),
+    "separable planes, very deep": ((1, 2100, 9, 7), 3, 1, 1, 1, 1, 520),
+    "separable planes at a stride": ((2, 70, 67, 63), 3, 2, 1, 1, 1, 24),
     "separable, several steps": ((1, 1060, 5, 7), 3, 1, 1, 1, 1, 32),
     "separable, a long backward sum": ((3, 34, 9, 9), 3, 1, 1, 1, 1, 1040),
     "separable, one tile": ((1, 530, 7, 7), 3, 1, 1, 1, 1, 300),
@@ -88,6 +91,15 @@ def random_planar_separable(draw):
     return make_problem(shape, taps, 1, padding, dilation, pointwise=draw.randint(1, 20))
 
 
+def random_3x3(draw):
+    """In NCHW with a padding of one, which the streaming kernels take."""
+    size = [draw.randint(1, draw.choice([4, 20, 150])) for _ in "hw"]
+    shape = (draw.randint(1, 3), draw.randint(1, 20), *size)
+    outputs = draw.choice([0, draw.randint(1, 70)])
+    dtype = draw.choice([torch.float32] * 3 + [*DTYPES.values()])
+    return make_problem(shape, 3, draw.randint(1, 2), 1, pointwise=outputs, dtype=dtype)
+
+
 def random_bf16(draw):
     """With the even channels that a bf16 build reads in place and multiplies in pairs."""
     problem = random_problem(draw)
@@ -99,9 +111,9 @@ def random_bf16(draw):
 
 def random_problems(seed):
     draw = random.Random(seed)
-    for index in range(int(os.environ.get("FASTDW_DRAWS", 150))):
-        kinds = [random_planar_separable, *[random_bf16] * 2, *[random_problem] * 5]
-        problem = kinds[index % 8](draw)
+    for index in range(int(os.environ.get("FASTDW_DRAWS", 200))):
+        kinds = [random_planar_separable, *[random_bf16, random_3x3] * 2, *[random_problem] * 5]
+        problem = kinds[index % len(kinds)](draw)
         if problem.height.out * problem.width.out * problem.taps < 50_000:
             yield problem
 
@@ -138,6 +150,26 @@ def test_every_strip_length_at_a_stride_of_two(padding, dtype, channels_last):
     form = {"dtype": DTYPES[dtype], "channels_last": channels_last}
     for size in range(3, 29):
         assert_matches_oracle(make_problem((1, 16, size, 31 - size), 3, 2, padding, **form))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_every_small_plane_under_a_3x3_filter(stride):
+    for height in (1, 2, 3, 4, 19):
+        for width in (*range(1, 19), 31, 32, 33, 34, 47, 48, 49, 64, 65):
+            assert_matches_oracle(make_problem((2, 2, height, width), 3, stride, 1))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [(5, 7), (4, 34), (3, 33)])
+def test_a_nan_at_any_pixel_reaches_only_its_3x3_windows(size, stride):
+    problem = make_problem((1, size[0] * size[1], *size), 3, stride, 1)
+    sample, bad = random_sample(problem), torch.eye(problem.channels).view(problem.input_shape)
+    sample.input.detach()[bad > 0] = torch.nan
+    ones = [torch.ones_like(weight) for weight in sample.weights]
+    reach = oracle.exact(problem, torch.ones_like(sample.grad_output), bad, ones, None)
+    output, _, grad_weight, *_ = run(problem, sample)
+    assert torch.equal(output.isnan(), reach[0] > 0)
+    assert torch.equal(grad_weight.isnan(), reach[2] > 0)
 
 
 @in_place_dtypes

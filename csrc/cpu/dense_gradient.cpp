@@ -83,7 +83,7 @@ void DenseGradient::run(const void* grad_output, const void* input, void* grad_w
                            tiles_.groups, slabs.parts);
 
   const double cycles = 0.5 * output_pixels(g_) * outputs * g_.channels * taps(g_) / lanes;
-  parallel_for(slabs.parts * groups, threads_for(cycles), [&](Range items) {
+  parallel_take(slabs.parts * groups, threads_for(cycles), [&](Queue& items) {
     Buffer left_buffer, right_buffer, lone;
     Lookahead lookahead;
     for_slab_tiles(slabs, groups, items, [&](SlabTile now, const SlabTile* then) {

@@ -224,7 +224,7 @@ void Depthwise::forward(const ForwardTensors& t) const {
     return tiles.box(item / run / groups * run + item % run, item / run % groups);
   };
 
-  parallel_for(slabs.parts * groups, threads, [&](Range items) {
+  parallel_take(slabs.parts * groups, threads, [&](Queue& items) {
     Window source(kernels_, as_source_of(forward_, input_image(t.input), fusion_.maps_input())),
         target(kernels_, as_seen_by(forward_, output_image(t.output), forward_.writes_once())),
         kept(kernels_, as_seen_by(forward_, output_image(t.preactivation), forward_.writes_once()));
@@ -273,7 +273,7 @@ void Depthwise::backward(const BackwardTensors& t) const {
   const Index slab_size = sums ? filters_.size() : 0;
   float* const partials = partial_buffer.reserve(slabs.parts * slab_size);
 
-  parallel_for(slabs.parts * tiles.groups.parts, threads, [&](Range items) {
+  parallel_take(slabs.parts * tiles.groups.parts, threads, [&](Queue& items) {
     Window source(kernels_, as_source_of(backward_, output_image(t.grad_output), t.kept)),
         kept(kernels_, output_image(t.kept));
     Gradients gradients(*this, t.input, before, filters, t.grad_input, t.grads.filters, t.grad_bias,

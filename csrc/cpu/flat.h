@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/memory.h"
-#include "cpu/plane_stencil.h"
+#include "cpu/plane_filter.h"
 #include "cpu/sizes.h"
 
 namespace fastdw::cpu {
@@ -79,6 +79,17 @@ class PlaneWindow {
     const Range range = flatten(span);
     const Index size = element_size(dtype_), bytes = length(range) * size;
     lookahead.add({static_cast<const char*>(data_) + range.begin * size, bytes, bytes, 1});
+  }
+
+  const char* address(Index plane, Index element = 0) const {
+    return static_cast<const char*>(data_) + (plane * plane_ + element) * element_size(dtype_);
+  }
+
+  // What a kernel should fetch while at the origin of a span. One that is taken `whole`, ahead of
+  // the kernel, needs all of the next.
+  const char* ahead(const Span& span, bool whole) const {
+    const bool is_copied = whole || dtype_ != Dtype::kFloat32;
+    return address(span.planes.begin, is_copied ? length(flatten(span)) : kAheadFloats);
   }
 
  private:

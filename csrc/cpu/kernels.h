@@ -109,6 +109,26 @@ struct Scan {
   bool accumulate = false;
 };
 
+// What to fetch while at the first element of a source and of a target. Both addresses move on by
+// `size` bytes for each element, which may be none.
+struct Ahead {
+  const char *source, *target;
+  Index size;
+};
+
+// A 3x3 filter with a padding of one, on the same targets of some planes. A plane's filter is nine
+// floats, or for sums nine vectors.
+struct Stream {
+  const float* source;
+  float* target;
+  Index source_plane, target_plane, planes;
+  float* filter;
+  const float* bias;    // Null for zero.
+  Index height, width;  // Of the layer's input.
+  Range targets;
+  Ahead ahead;
+};
+
 // out = left x right + bias, or out += left x right, for one panel of blocks.
 struct Product {
   const float* left;
@@ -120,6 +140,7 @@ struct Product {
   bool bf16 = false;      // Of both factors, whose pairs are terms of the same sum.
   bool bf16_out = false;  // Requires `bf16`, and no `accumulate`.
   const float* bias = nullptr;
+  Index tail = 0;                // If not zero, `out` has only this many lanes of its last block.
   const float* right = nullptr;  // The panel's blocks are adjacent.
   Index right_depth = 0;
 };
@@ -188,6 +209,9 @@ struct Kernels {
   void (*add_lanes)(float* totals, float* sums, Index count);
   // Runs independent multiply-adds on registers, and returns how many.
   Index (*spin[2])(Index rounds);
+  // By the stride less one, and by whether the pass is the backward. Some builds have none.
+  void (*stream_convolve[2][2])(const Stream&);
+  void (*stream_correlate[2])(const Stream&);
   void (*transform[kTransforms][3])(const Patches&);  // For 1x3, 3x1 and 3x3 taps.
 };
 

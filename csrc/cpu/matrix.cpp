@@ -18,9 +18,9 @@ struct Panel {
 // Runs a product with the panels that panel_of(rows, columns) gives.
 template <class PanelOf>
 void multiply_panels(const Kernels& kernels, const Product& product, Range columns, Index width,
-                     Lookahead& lookahead, double share, PanelOf panel_of) {
+                     Index most_depth, Lookahead& lookahead, double share, PanelOf panel_of) {
   Split depths{product.depth};
-  if (!product.bf16_out) depths.limit_to(kDepth);
+  if (!product.bf16_out) depths.limit_to(most_depth);
   Split bands{product.rows, 1, 24};  // A multiple of every tile's height.
   bands.limit_to(kLeftFloats / depths.longest());
   Index remaining = depths.parts * bands.parts * ceil_div(length(columns), width);
@@ -37,6 +37,7 @@ void multiply_panels(const Kernels& kernels, const Product& product, Range colum
       const Range some = piece(columns, column, width);
       const Panel panel = panel_of(depth, some);
       const Index blocks = ceil_div(length(some), kernels.lanes);
+      p.tail = some.end == columns.end ? product.tail : 0;
       p.right = panel.data;
       p.right_depth = panel.row;
       kernels.multiply[p.bf16][blocks - 1](
@@ -57,7 +58,9 @@ Index panel_width(const Kernels& kernels, Index columns) {
 void multiply(const Kernels& kernels, const Product& product, const View& right, const Box& box,
               Lookahead& lookahead, double share) {
   const Index count = length(box.channels);
-  multiply_panels(kernels, product, {0, count}, panel_width(kernels, count), lookahead, share,
+  // A wide panel comes from the second-level cache in any case.
+  multiply_panels(kernels, product, {0, count}, panel_width(kernels, count),
+                  is_wide(kernels) ? 8 * kDepth : kDepth, lookahead, share,
                   [&](Range rows, Range columns) -> Panel {
                     return {right.corner(box) + rows.begin * right.column + columns.begin,
                             right.column};
@@ -105,7 +108,7 @@ void Weights::fill(const Box& box, const View& view) const {
 
 void Weights::multiply(const Product& product, const Box& box, Lookahead& lookahead) const {
   Window window(kernels_, image_);
-  multiply_panels(kernels_, product, box.channels, width_, lookahead, 1,
+  multiply_panels(kernels_, product, box.channels, width_, kDepth, lookahead, 1,
                   [&](Range rows, Range columns) -> Panel {
                     const Index first = box.columns.begin + rows.begin;
                     if (panels_) return {packed(box.copy, first, columns.begin), width_};

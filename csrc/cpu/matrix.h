@@ -9,6 +9,10 @@ namespace fastdw::cpu {
 // Products add this many terms at a time, so that a panel stays in the first-level cache.
 constexpr Index kDepth = 256;
 
+// Whether each tile of a product fetches its own part of `out` early enough. A lookahead then only
+// costs time.
+constexpr bool fetches_own_output(const Kernels& kernels) { return is_wide(kernels); }
+
 // The fastest panel width for a right matrix with this many columns.
 Index panel_width(const Kernels& kernels, Index columns);
 

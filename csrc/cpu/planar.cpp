@@ -3,16 +3,24 @@
 #include <numeric>
 
 #include "cpu/flat.h"
+#include "cpu/plane_stencil.h"
+#include "cpu/plane_stream.h"
 #include "cpu/sums.h"
 #include "cpu/threads.h"
 
 namespace fastdw::cpu {
 namespace {
 
+// Streams gain from longer runs, as they need no cache.
+Index part_floats(const Kernels& kernels, const Geometry& g) {
+  return kPartFloats << PlaneStream::covers(kernels, g);
+}
+
 // Groups of channels whose planes fit the cache together. A plane in several parts goes alone.
-Split channel_groups(const Geometry& g, const PlaneStencil& stencil) {
+Split channel_groups(const Kernels& kernels, const Geometry& g, const PlaneFilter& filter) {
   Split groups{g.channels};
-  groups.limit_to(stencil.parts().size() > 1 ? 1 : kPartFloats / length(stencil.parts()[0].target));
+  const Index plane = std::max(g.height.size * g.width.size, g.height.out * g.width.out);
+  groups.limit_to(filter.parts().size() > 1 ? 1 : part_floats(kernels, g) / plane);
   return groups;
 }
 
@@ -26,14 +34,14 @@ const float* widened(const Kernels& kernels, Dtype dtype, const void* data, Inde
 
 // One part of the planes of one group of one sample.
 struct Step {
-  const PlaneStencil::Part& part;
+  const PlaneFilter::Part& part;
   Range channels;
   Span source, target;
 };
 
-Step step_at(const PlaneStencil& stencil, const Split& groups, Index tile, Index group) {
-  const Index parts = stencil.parts().size(), first = tile / parts * groups.size;
-  const PlaneStencil::Part& part = stencil.parts()[tile % parts];
+Step step_at(const PlaneFilter& filter, const Split& groups, Index tile, Index group) {
+  const Index parts = filter.parts().size(), first = tile / parts * groups.size;
+  const PlaneFilter::Part& part = filter.parts()[tile % parts];
   const Range channels = groups[group], planes = {first + channels.begin, first + channels.end};
   return {part, channels, {planes, part.source}, {planes, part.target}};
 }
@@ -42,11 +50,18 @@ Step step_at(const PlaneStencil& stencil, const Split& groups, Index tile, Index
 
 bool Planar::suits(const Kernels& kernels, const Geometry& g) {
   const bool planes = (!g.channels_last || g.channels == 1) && g.multiplier == 1 && !g.pointwise;
-  if (!planes || !PlaneStencil::covers(kernels, g)) return false;
-  // Measured cycles for a vector of outputs, over the share of its lanes that are in use.
-  const auto slack = [&](Index count) { return double(round_up(count, kernels.lanes)) / count; };
-
-  return (0.52 * taps(g) + 9) * slack(g.channels) > (0.6 * taps(g) + 2.5) * slack(g.width.out);
+  if (!planes) return false;
+  const double idle = slack(kernels, g.channels);
+  if (PlaneStream::covers(kernels, g)) {  // It starts on each plane, and on each row of a stride.
+    const double least = g.dtype == Dtype::kFloat32 ? 7 : 8;
+    if (g.width.stride > 1) return 16 * g.width.out * idle >= least * kernels.lanes;
+    return g.height.out * g.width.out * idle >= least * least;
+  }
+  if (!PlaneStencil::covers(kernels, g)) return false;
+  // Measured cycles for a vector of outputs. In a filter of one row, no load serves more than one
+  // tap.
+  const double each_tap = g.height.taps == 1 && is_wide(kernels) ? 1 : 0.6;
+  return (0.52 * taps(g) + 9) * idle > (each_tap * taps(g) + 2.5) * slack(kernels, g.width.out);
 }
 
 Planar::Planar(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
@@ -55,9 +70,10 @@ Planar::Planar(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
       fusion_(fusion),
       taps_(taps(g)),
       cycles_(double(g.batch) * g.channels * g.height.out * ceil_div(g.width.out, kernels.lanes) *
-              (3 + taps_ / 2.0)),
-      forward_(kernels, g, false),
-      backward_(kernels, g, true) {}
+              (3 + taps_ / 2.0) * g.height.stride),
+      forward_(plane_filter(kernels, g, false,
+                            part_floats(kernels, g) / (g.height.stride * g.width.stride))),
+      backward_(plane_filter(kernels, g, true, part_floats(kernels, g))) {}
 
 void Planar::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
@@ -68,43 +84,46 @@ void Planar::forward(const ForwardTensors& t) const {
   const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
                                  g.channels * taps_, filter_buffer);
   const float* biases = widened(kernels_, g.dtype, t.bias, g.channels, bias_buffer);
-  const Index parts = forward_.parts().size(), threads = threads_for(cycles_);
-  Split groups = channel_groups(g, forward_);
+  const Index parts = forward_->parts().size(), threads = threads_for(cycles_);
+  Split groups = channel_groups(kernels_, g, *forward_);
   spread(groups, g.batch * parts, threads, 1);
   const auto step_of = [&](Index item) {
     const Index run = item / parts;
-    return step_at(forward_, groups, run / groups.parts * parts + item % parts, run % groups.parts);
+    return step_at(*forward_, groups, run / groups.parts * parts + item % parts,
+                   run % groups.parts);
   };
 
-  parallel_for(g.batch * groups.parts * parts, threads, [&](Range items) {
+  parallel_take(g.batch * groups.parts * parts, threads, [&](Queue& items) {
     PlaneWindow source = input_window(kernels_, g, t.input),
                 scratch = input_window(kernels_, g, t.input),
                 target = output_window(kernels_, g, t.output),
                 kept = output_window(kernels_, g, t.preactivation);
     Lookahead lookahead;
-    for (Index item = items.begin; item < items.end; ++item) {
+    items.for_each([&](Index item, Index then) {
       const Step step = step_of(item);
-      if (far && item + 1 < items.end) {
-        const Step next = step_of(item + 1);
+      if (far && !forward_->streams() && then >= 0) {
+        const Step next = step_of(then);
         source.expect(next.source, lookahead);
         // One row is written in the order of memory, where prefetching only costs time.
         if (!is_one_row(g)) target.expect(next.target, lookahead);
         if (t.preactivation) kept.expect(next.target, lookahead);
       }
       const Index planes = length(step.channels);
-      const Planes result = target.open(step.target, forward_.overruns());
-      const Planes sums = t.preactivation ? kept.open(step.target, forward_.overruns()) : result;
-      forward_.convolve(
+      const Planes result = target.open(step.target, forward_->overruns());
+      const Planes sums = t.preactivation ? kept.open(step.target, forward_->overruns()) : result;
+      forward_->convolve(
           step.part, planes,
           activated(kernels_, fusion_.input, step.source, source.read(step.source), scratch), sums,
           filters + step.channels.begin * taps_, t.bias ? biases + step.channels.begin : nullptr,
-          lookahead.spread_over(planes * forward_.strips(step.part)));
+          lookahead.spread_over(planes * forward_->steps(step.part)),
+          {source.ahead(step.source, fusion_.input != Activation::kIdentity),
+           target.ahead(step.target, false), element_size(g.dtype)});
       if (fusion_.output != Activation::kIdentity)
         map_flat(kernels_, kernels_.activate[0][static_cast<int>(fusion_.output)], step.target,
                  result, sums);
       kept.write();
       target.write();
-    }
+    });
   });
 }
 
@@ -116,13 +135,14 @@ void Planar::backward(const BackwardTensors& t) const {
   const Index lanes = kernels_.lanes;
   advise_huge_pages(grad_input, input_bytes(g));
   const bool far = outgrows_cache(2 * input_bytes(g) + output_bytes(g));
+  const Index size = element_size(g.dtype);
   Buffer filter_buffer, partial_buffer;
   const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
                                  g.channels * taps_, filter_buffer);
-  const Index parts = backward_.parts().size(), threads = threads_for(2 * cycles_);
-  Split groups = channel_groups(g, backward_);
+  const Index parts = backward_->parts().size(), threads = threads_for(2 * cycles_);
+  Split groups = channel_groups(kernels_, g, *backward_);
   // Each part is summed on its own first, so a slab can hold many.
-  const Index pixels = length(backward_.parts()[0].target);
+  const Index pixels = length(backward_->parts()[0].target);
   const Split slabs = plan_slabs(g.batch * parts, groups.parts, ceil_div(1024, pixels), 256);
   spread(groups, slabs.parts, threads, 1);
   // A slab holds the weight gradient, then the bias gradient.
@@ -130,7 +150,7 @@ void Planar::backward(const BackwardTensors& t) const {
   float* const partials = partial_buffer.reserve(slabs.parts * slab_size + lanes);
   std::fill_n(partials, slabs.parts * slab_size + lanes, 0.0f);
 
-  parallel_for(slabs.parts * groups.parts, threads, [&](Range items) {
+  parallel_take(slabs.parts * groups.parts, threads, [&](Queue& items) {
     PlaneWindow source = output_window(kernels_, g, t.grad_output),
                 kept = output_window(kernels_, g, t.kept),
                 passed = output_window(kernels_, g, t.kept),
@@ -143,9 +163,9 @@ void Planar::backward(const BackwardTensors& t) const {
     float* const sums = scratch.reserve(vectors * lanes);
     std::fill_n(sums, vectors * lanes, 0.0f);
     for_slab_tiles(slabs, groups.parts, items, [&](SlabTile now, const SlabTile* then) {
-      const Step step = step_at(backward_, groups, now.tile, now.group);
-      if (far && then) {
-        const Step next = step_at(backward_, groups, then->tile, then->group);
+      const Step step = step_at(*backward_, groups, now.tile, now.group);
+      if (far && !backward_->streams() && then) {
+        const Step next = step_at(*backward_, groups, then->tile, then->group);
         source.expect(next.source, lookahead);
         if (t.kept) kept.expect(next.source, lookahead);
         if (grad_weight || gated) inputs.expect(next.target, lookahead);
@@ -153,7 +173,7 @@ void Planar::backward(const BackwardTensors& t) const {
       }
       const Index planes = length(step.channels), first = step.channels.begin;
       Prefetch& prefetch = lookahead.spread_over((!!grad_input + !!grad_weight) * planes *
-                                                 backward_.strips(step.part));
+                                                 backward_->steps(step.part));
       Planes window = source.read(step.source);
       if (t.kept) {
         const Planes grad = std::exchange(window, passed.scratch(step.source));
@@ -163,9 +183,10 @@ void Planar::backward(const BackwardTensors& t) const {
       const Planes input = grad_weight || gated ? inputs.read(step.target) : Planes{};
       float* const partial = partials + now.slab * slab_size;
       if (grad_input) {
-        const Planes result = target.open(step.target, backward_.overruns());
-        backward_.convolve(step.part, planes, window, result, filters + first * taps_, nullptr,
-                           prefetch);
+        const Planes result = target.open(step.target, backward_->overruns());
+        backward_->convolve(
+            step.part, planes, window, result, filters + first * taps_, nullptr, prefetch,
+            {source.ahead(step.source, t.kept), target.ahead(step.target, false), size});
         if (gated) {
           map_flat(kernels_, kernels_.pass_back[0][static_cast<int>(fusion_.input)], step.target,
                    result, input, result);
@@ -173,9 +194,11 @@ void Planar::backward(const BackwardTensors& t) const {
         target.write();
       }
       if (grad_weight) {
-        backward_.correlate(step.part, planes, window,
-                            activated(kernels_, fusion_.input, step.target, input, values), sums,
-                            prefetch);
+        backward_->correlate(step.part, planes, window,
+                             activated(kernels_, fusion_.input, step.target, input, values), sums,
+                             prefetch,
+                             {(t.kept ? kept : source).ahead(step.source, t.kept),
+                              inputs.ahead(step.target, gated), size});
         kernels_.add_lanes(partial + first * taps_, sums, planes * taps_);
       }
       if (grad_bias) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cpu/fusion.h"
-#include "cpu/plane_stencil.h"
+#include "cpu/plane_filter.h"
 
 namespace fastdw::cpu {
 
@@ -27,7 +27,7 @@ class Planar {
   const Fusion fusion_;
   const Index taps_;
   const double cycles_;  // A rough cost of the forward.
-  const PlaneStencil forward_, backward_;
+  const std::unique_ptr<const PlaneFilter> forward_, backward_;
 };
 
 }  // namespace fastdw::cpu

@@ -3,6 +3,8 @@
 #include "cpu/flat.h"
 #include "cpu/matrix.h"
 #include "cpu/planar.h"
+#include "cpu/plane_stencil.h"
+#include "cpu/plane_stream.h"
 #include "cpu/threads.h"
 
 namespace fastdw::cpu {
@@ -14,8 +16,16 @@ constexpr Index kMiddleFloats = 64 << 10;
 // Parts are fixed ahead, so there must be enough of them to divide among a few threads.
 constexpr Index kLeastTiles = 12;
 
-Index part_pixels(const Geometry& g) {
-  return std::min({kMiddleFloats / g.channels, output_pixels(g) / 16, Index{1024}});
+// The output channels whose product takes as long as fetching and filtering one input plane.
+constexpr Index kOutputsPerPlane = 32;
+
+Index part_pixels(const Kernels& kernels, const Geometry& g) {
+  if (!PlaneStream::covers(kernels, g))
+    return std::min({kMiddleFloats / g.channels, output_pixels(g) / 16, Index{1024}});
+  // Each part reads the whole weight, and starts on each plane anew.
+  const Index fits = std::max(kMiddleFloats / g.channels, is_wide(kernels) ? Index{256} : 128);
+  const Index shared = std::max(output_pixels(g) / 8, std::clamp<Index>(g.pointwise, 128, 256));
+  return std::min({fits, shared, Index{1024}});
 }
 
 // The bias is one more column of the weight, and meets a row of ones.
@@ -36,7 +46,7 @@ const float* with_bias(const Geometry& g, const ForwardTensors& t, Buffer& buffe
 class PlanarSeparable::Worker {
  public:
   struct Item {
-    const PlaneStencil::Part& part;
+    const PlaneFilter::Part& part;
     Index sample;
     Range outputs;
   };
@@ -50,11 +60,15 @@ class PlanarSeparable::Worker {
       lookahead_.add({static_cast<const char*>(tensor) + (first * plane + some.begin) * kSize,
                       length(some) * kSize, plane * kSize, count});
     };
-    add(t_.input, item.sample * g_.channels, g_.height.size * g_.width.size, item.part.source,
-        g_.channels);
-    for (const void* tensor :
-         std::initializer_list<const void*>{t_.residual, t_.preactivation, t_.output})
-      add(tensor, first_output(item), plane_, item.part.target, length(item.outputs));
+    // A streaming filter fetches for itself what the product has had no time for.
+    const Index outputs = length(item.outputs), area = g_.height.stride * g_.width.stride;
+    const Index rest = s_.filter_->streams() ? kOutputsPerPlane * area : 0;
+    add(t_.input, item.sample * g_.channels, input_plane_, item.part.source,
+        g_.channels * outputs / (outputs + rest));
+    add(t_.residual, first_output(item), plane_, item.part.target, outputs);
+    if (fetches_own_output(kernels_)) return;
+    add(t_.preactivation, first_output(item), plane_, item.part.target, outputs);
+    add(t_.output, first_output(item), plane_, item.part.target, outputs);
   }
 
   void run(const Item& item, const float* weight) {
@@ -66,15 +80,10 @@ class PlanarSeparable::Worker {
     if (t_.bias) std::fill_n(middle + g_.channels * pitch, count, 1.0f);
 
     const Planes sums = outputs(t_.preactivation ? t_.preactivation : t_.output, item);
-    const auto product = [&](Index first, Index columns) {
-      multiply(kernels_,
-               {weight + item.outputs.begin * depth, depth, 1, sums.origin + pixels.begin + first,
-                plane_, lanes, length(item.outputs), depth, false},
-               {middle + first, 0, pitch, lanes}, {0, 0, {0, 1}, {0, depth}, {0, columns}},
-               lookahead_);
-    };
-    product(0, count - count % lanes);
-    if (count % lanes) product(count - lanes, lanes);  // It overlaps the vector before it.
+    multiply(kernels_,
+             {weight + item.outputs.begin * depth, depth, 1, sums.origin + pixels.begin, plane_,
+              lanes, length(item.outputs), depth, false, false, false, nullptr, count % lanes},
+             {middle, 0, pitch, lanes}, {0, 0, {0, 1}, {0, depth}, {0, count}}, lookahead_);
     if (t_.residual || s_.fusion_.output != Activation::kIdentity) finish(item, sums);
   }
 
@@ -93,17 +102,21 @@ class PlanarSeparable::Worker {
     const float* const biases = static_cast<const float*>(t_.weights.middle_bias);
     const Index channels = g_.channels, first = item.sample * channels;
     // The prefetches are shared with the product, in proportion to its cycles and these.
-    const double share = taps(g_) / (taps(g_) + length(item.outputs) / 2.0);
-    Prefetch& prefetch = lookahead_.spread_over(channels * s_.stencil_.strips(item.part), share);
+    const double share =
+        s_.filter_->streams() ? 0 : taps(g_) / (taps(g_) + length(item.outputs) / 2.0);
+    Prefetch& prefetch = lookahead_.spread_over(channels * s_.filter_->steps(item.part), share);
+    const Index lead = ceil_div(kAheadFloats, std::max<Index>(1, length(item.part.source)));
     for (Index begin = 0, end = 1; begin < channels; begin = end++) {
       // A copy takes whole planes but the last, so the planes that may need one go alone.
       if (begin > 0 && fusion.input == Activation::kIdentity) end = std::max(end, channels - 1);
       const Span span = {{first + begin, first + end}, item.part.source};
-      s_.stencil_.convolve(item.part, end - begin,
-                           activated(kernels_, fusion.input, span, source_.read(span), scratch_),
-                           middle.from(begin),
-                           static_cast<const float*>(t_.weights.filters) + begin * taps(g_),
-                           biases ? biases + begin : nullptr, prefetch);
+      s_.filter_->convolve(
+          item.part, end - begin,
+          activated(kernels_, fusion.input, span, source_.read(span), scratch_), middle.from(begin),
+          static_cast<const float*>(t_.weights.filters) + begin * taps(g_),
+          biases ? biases + begin : nullptr, prefetch,
+          {source_.address(first + begin + lead),
+           reinterpret_cast<const char*>(middle.from(begin).origin), sizeof(float)});
     }
     if (fusion.middle == Activation::kIdentity) return;
     const Operand all = {middle.origin + item.part.target.begin, middle.step, kernels_.lanes, 0};
@@ -128,7 +141,7 @@ class PlanarSeparable::Worker {
   const ForwardTensors& t_;
   const Kernels& kernels_ = s_.kernels_;
   const Geometry& g_ = s_.geometry_;
-  const Index plane_ = g_.height.out * g_.width.out;
+  const Index plane_ = g_.height.out * g_.width.out, input_plane_ = g_.height.size * g_.width.size;
   PlaneWindow source_ = input_window(kernels_, g_, t_.input),
               scratch_ = input_window(kernels_, g_, t_.input);
   Buffer middle_;
@@ -136,9 +149,20 @@ class PlanarSeparable::Worker {
 };
 
 bool PlanarSeparable::suits(const Kernels& kernels, const Geometry& g) {
+  if (g.dtype != Dtype::kFloat32 || g.channels_last || g.multiplier != 1) return false;
+  if (PlaneStream::covers(kernels, g)) {
+    // Measured cycles for a vector of pixels and one input channel.
+    const double product = g.pointwise / 2.0, packing = 14.0 / output_pixels(g);
+    const Index plane = g.height.out * g.width.out;
+    const bool strided = g.width.stride > 1;
+    const double filter = (strided ? 16 * slack(kernels, g.width.out) : 7) + 200.0 / plane;
+    return slack(kernels, plane) * product + filter <
+           product * (slack(kernels, g.pointwise) + packing + 12.0 / g.channels) +
+               (strided ? 40 : 14) * slack(kernels, g.channels);
+  }
   Geometry depthwise = g;
   depthwise.pointwise = 0;
-  if (g.dtype != Dtype::kFloat32 || g.channels_last || g.width.out < kernels.lanes) return false;
+  if (g.width.out < kernels.lanes) return false;
   // Deeper products are 10 to 20% slower than on packed weights.
   if (g.channels > kDepth || !Planar::suits(kernels, depthwise)) return false;
   const Index band = is_one_row(g) ? 0 : PlaneStencil::kLeastRows * g.height.dilation * g.width.out;
@@ -150,7 +174,7 @@ PlanarSeparable::PlanarSeparable(const Kernels& kernels, const Geometry& g, cons
     : kernels_(kernels),
       geometry_(g),
       fusion_(fusion),
-      stencil_(kernels, g, false, part_pixels(g)) {}
+      filter_(plane_filter(kernels, g, false, part_pixels(kernels, g))) {}
 
 void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
   const Geometry& g = geometry_;
@@ -158,19 +182,19 @@ void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
   Buffer buffer;
   const float* const weight = with_bias(g, t, buffer);
   // Groups are of output channels, and each repeats the depthwise step.
-  const Index parts = stencil_.parts().size(), tiles = g.batch * parts;
+  const Index parts = filter_->parts().size(), tiles = g.batch * parts;
   Split groups{g.pointwise};
-  if (2 * tiles <= threads) spread(groups, tiles, threads, 24);
+  spread(groups, tiles, threads, 2 * tiles <= threads ? 24 : 256);
   const auto item_of = [&](Index item) -> Worker::Item {
     const Index tile = item / groups.parts;
-    return {stencil_.parts()[tile % parts], tile / parts, groups[item % groups.parts]};
+    return {filter_->parts()[tile % parts], tile / parts, groups[item % groups.parts]};
   };
-  parallel_for(tiles * groups.parts, threads, [&](Range items) {
+  parallel_take(tiles * groups.parts, threads, [&](Queue& items) {
     Worker worker(*this, t);
-    for (Index item = items.begin; item < items.end; ++item) {
-      if (far && item + 1 < items.end) worker.expect(item_of(item + 1));
+    items.for_each([&](Index item, Index next) {
+      if (far && next >= 0) worker.expect(item_of(next));
       worker.run(item_of(item), weight);
-    }
+    });
   });
 }
 

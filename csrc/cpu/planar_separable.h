@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cpu/fusion.h"
-#include "cpu/plane_stencil.h"
+#include "cpu/plane_filter.h"
 
 namespace fastdw::cpu {
 
@@ -26,7 +26,7 @@ class PlanarSeparable {
   const Kernels& kernels_;
   const Geometry geometry_;
   const Fusion fusion_;
-  const PlaneStencil stencil_;
+  const std::unique_ptr<const PlaneFilter> filter_;
 };
 
 }  // namespace fastdw::cpu

@@ -35,12 +35,7 @@ PlaneStencil::PlaneStencil(const Kernels& kernels, const Geometry& g, bool backw
   } else {
     plan_plane(plan_columns());
   }
-  parts_.front().source.begin = 0;
-  Index end = rows_.sources * columns_.sources;
-  for (auto part = parts_.rbegin(); part != parts_.rend(); end = part++->source.begin) {
-    part->share_end = end;
-    part->source.end = std::max(part->source.end, end);
-  }
+  share_out(rows_.sources * columns_.sources);
 }
 
 std::vector<PlaneStencil::Column> PlaneStencil::plan_columns() {
@@ -155,12 +150,13 @@ void PlaneStencil::end_part(Range target, Range source) {
       {target, source, 0, {parts_.empty() ? 0 : parts_.back().runs.end, Index(runs_.size())}});
 }
 
-Index PlaneStencil::strips(const Part& part) const {
+Index PlaneStencil::steps(const Part& part) const {
   return runs_[part.runs.end - 1].strips.end - runs_[part.runs.begin].strips.begin;
 }
 
 void PlaneStencil::convolve(const Part& part, Index planes, Planes source, Planes target,
-                            const float* filter, const float* bias, Prefetch& prefetch) const {
+                            const float* filter, const float* bias, Prefetch& prefetch,
+                            Ahead) const {
   // An overrun must land on a plane that is yet to be written.
   const Index together = overruns() && length(part.runs) > 1 ? 1 : planes;
   for (Index plane = 0; plane < planes; plane += together) {
@@ -171,7 +167,7 @@ void PlaneStencil::convolve(const Part& part, Index planes, Planes source, Plane
 }
 
 void PlaneStencil::correlate(const Part& part, Index planes, Planes source, Planes target,
-                             float* sums, Prefetch& prefetch) const {
+                             float* sums, Prefetch& prefetch, Ahead) const {
   scan(kernels_.correlate_planes, part, source, target, sums,
        {planes, nullptr, summed_masks_.data()}, prefetch);
 }

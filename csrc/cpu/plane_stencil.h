@@ -1,49 +1,23 @@
-// Lists the strips that cover one plane, for a stride of one. The backward is the same convolution
-// with the filter reversed. Offsets count elements from the start of a plane.
+// Lists the strips that cover one plane, for a stride of one.
 #pragma once
 
-#include <vector>
-
-#include "cpu/lookahead.h"
+#include "cpu/plane_filter.h"
 
 namespace fastdw::cpu {
 
-// What a thread takes at a time, of one plane or of several: the size of a first-level cache.
-constexpr Index kPartFloats = 8 << 10;
-
-// The floats of a few planes. `origin` is where element 0 of the first would lie.
-struct Planes {
-  float* origin;
-  Index step;
-
-  Planes from(Index plane) const { return {origin + plane * step, step}; }
-};
-
-class PlaneStencil {
+class PlaneStencil : public PlaneFilter {
  public:
   static constexpr Index kLeastRows = 4;  // Of a strip, however small the parts should be.
 
-  // A cache-sized piece of a plane. Strips touch up to a vector beyond each end of both ranges.
-  struct Part {
-    Range target, source;
-    Index share_end;  // The sources from `source.begin` to here belong to this part alone.
-    Range runs;
-  };
+  PlaneStencil(const Kernels& kernels, const Geometry& geometry, bool backward, Index part_floats);
 
-  PlaneStencil(const Kernels& kernels, const Geometry& geometry, bool backward,
-               Index part_floats = kPartFloats);
-
-  const std::vector<Part>& parts() const { return parts_; }
-  Index strips(const Part& part) const;
-  // Whether stores run past the end of a row, for the next row to overwrite.
-  bool overruns() const { return columns_.targets < kernels_.lanes; }
-
-  // target = bias + source * filter, where `filter` holds the taps of each plane.
+  Index steps(const Part& part) const override;
+  // Stores then run past the end of each row, for the next row to overwrite.
+  bool overruns() const override { return columns_.targets < kernels_.lanes; }
   void convolve(const Part& part, Index planes, Planes source, Planes target, const float* filter,
-                const float* bias, Prefetch& prefetch) const;
-  // sums += source * target, where `sums` holds a vector for each tap of each plane.
+                const float* bias, Prefetch& prefetch, Ahead ahead) const override;
   void correlate(const Part& part, Index planes, Planes source, Planes target, float* sums,
-                 Prefetch& prefetch) const;
+                 Prefetch& prefetch, Ahead ahead) const override;
 
   // Whether the rows of a geometry can be covered.
   static bool covers(const Kernels& kernels, const Geometry& geometry);
@@ -88,7 +62,6 @@ class PlaneStencil {
   std::vector<std::uint32_t> stored_masks_, summed_masks_;
   std::vector<Strip> strips_;
   std::vector<Run> runs_;
-  std::vector<Part> parts_;
 };
 
 }  // namespace fastdw::cpu

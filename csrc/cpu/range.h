@@ -17,6 +17,11 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Whether a block fills a cache line. The two kinds of build were tuned on different processors.
 constexpr bool is_wide(const Kernels& kernels) { return kernels.lanes == kLineFloats; }
 
+// The lanes that a run of this many takes up, over those that it uses.
+constexpr double slack(const Kernels& kernels, Index count) {
+  return double(round_up(count, kernels.lanes)) / count;
+}
+
 constexpr Index length(Range range) { return range.end - range.begin; }
 
 // Up to `count` indices of `whole`, from `begin` on.

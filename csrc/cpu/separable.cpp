@@ -39,10 +39,10 @@ Index Separable::inputs_per_output() const {
   return std::min(g.height.stride, g.height.size) * std::min(g.width.stride, g.width.size);
 }
 
-bool Separable::outputs_in_place() const {
+bool Separable::outputs_in_place(bool tails) const {
   const Geometry& g = geometry_;
   return (g.dtype == Dtype::kFloat32 || paired_) && g.channels_last &&
-         g.pointwise % kernels_.lanes == 0;
+         (tails || g.pointwise % kernels_.lanes == 0);
 }
 
 Index Separable::tile_pixels(Index channels) const {
@@ -117,13 +117,16 @@ void Separable::forward(const ForwardTensors& t) const {
   transposed.block = transposed.channel * lanes;
   const Weights weights(kernels_, transposed, g.multiplier, g.pointwise, tiles.tiles() > 1);
 
+  // The product can stop inside a block, but the steps after it cannot.
+  const bool ends = !t.residual && !t.moments && fusion_.output == Activation::kIdentity;
+  const bool in_place = outputs_in_place(ends);
   // Sums that take several steps stay in fp32.
   const auto image_of = [&](const void* data) {
-    const Image image = output_image(data, outputs_in_place());
+    const Image image = output_image(data, in_place);
     return steps == 1 ? image : as_floats(image);
   };
 
-  parallel_for(slabs.parts * groups, threads, [&](Range items) {
+  parallel_take(slabs.parts * groups, threads, [&](Queue& items) {
     Depthwise::Worker worker(depthwise_, t.input, before, filters, has_bf16_middle());
     Pairing pairing(kernels_, paired_);
     Window target(kernels_, image_of(t.output)), kept(kernels_, image_of(t.preactivation)),
@@ -136,7 +139,7 @@ void Separable::forward(const ForwardTensors& t) const {
         const bool last = step + 1 == steps;
         const Box next = last && then ? tiles.box(then->tile, then->group) : box;
         if (last && t.residual) residuals.expect(box, worker.lookahead());
-        if (last && then) {
+        if (last && then && !(in_place && fetches_own_output(kernels_))) {
           target.expect(next, worker.lookahead());
           if (t.preactivation) kept.expect(next, worker.lookahead());
         }
@@ -146,7 +149,8 @@ void Separable::forward(const ForwardTensors& t) const {
         const auto [left, depth] = pairing.across(middle, chunk);
         weights.multiply(
             {left.corner(box), left.column, 1, out.corner(box), out.column, out.block, pixels(box),
-             depth, step > 0, paired_, out.bf16, t.bias ? biases + box.channels.begin : nullptr},
+             depth, step > 0, paired_, out.bf16, t.bias ? biases + box.channels.begin : nullptr,
+             in_place ? length(box.channels) % lanes : 0},
             {0,
              chunk.copy,
              {0, 1},

@@ -36,7 +36,7 @@ class Separable {
 
   Tiling backward_tiling() const;
   Side output_side() const { return {geometry_.pointwise, 1, false}; }
-  bool outputs_in_place() const;
+  bool outputs_in_place(bool tails = false) const;
   bool has_bf16_middle() const { return paired_ && depthwise_.passes_bf16(); }
   Image output_image(const void* data, bool in_place) const;
   Image weight_image(const void* data) const;

@@ -287,7 +287,7 @@ void Separable::backward(const BackwardTensors& t) const {
   const Neighbour after = Neighbour::after(kernels_, output_side(), fusion_, t.pull);
   before.reserve_sums(slabs.parts);
 
-  parallel_for(slabs.parts * tiles.groups.parts, threads, [&](Range items) {
+  parallel_take(slabs.parts * tiles.groups.parts, threads, [&](Queue& items) {
     Backward pass(*this, t, filters, weights, before, after, sums, lone, tiles.columns.parts == 1);
     for_slab_tiles(slabs, tiles.groups.parts, items, [&](SlabTile now, const SlabTile* then) {
       const Box next = then ? tiles.box(then->tile, then->group) : Box{};

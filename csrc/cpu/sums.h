@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/image.h"
+#include "cpu/threads.h"
 
 namespace fastdw::cpu {
 
@@ -31,17 +32,20 @@ struct SlabTile {
 // Calls body(tile, next) on the tiles of these items, which number the pairs of slab and group.
 // The last `next` is null.
 template <class Body>
-void for_slab_tiles(const Split& slabs, Index groups, Range items, Body body) {
-  SlabTile previous{};
-  for (Index item = items.begin; item < items.end; ++item) {
-    const Range tiles = slabs[item / groups];
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      const SlabTile next = {item / groups, item % groups, tile, tile == tiles.begin};
-      if (item > items.begin || !next.first) body(previous, &next);
-      previous = next;
+void for_slab_tiles(const Split& slabs, Index groups, Queue& items, Body body) {
+  const auto start = [&](Index item) -> SlabTile {
+    return {item / groups, item % groups, slabs[item / groups].begin, true};
+  };
+  for (Index item = items.take(), then = -1; item >= 0; item = then >= 0 ? then : items.take()) {
+    const Index end = slabs[item / groups].end;
+    for (SlabTile now = start(item); now.tile < end; ++now.tile, now.first = false) {
+      const bool is_last = now.tile + 1 == end;
+      if (is_last) then = items.take_ahead();
+      const SlabTile next =
+          is_last && then >= 0 ? start(then) : SlabTile{now.slab, now.group, now.tile + 1, false};
+      body(now, is_last && then < 0 ? nullptr : &next);
     }
   }
-  body(previous, nullptr);
 }
 
 // Adds the pixels of a box to one block of totals for each block of channels.

@@ -230,20 +230,21 @@ void Winograd::convolve(const void* input, const Image& weight, bool reversed, c
   if (bias) kernels_.stage[0]({const_cast<void*>(bias), 0, 1, biases, 0, lanes, 1, g_.pointwise});
   const Index middle = (down_ - 1) * across_ * across_ + across_ - 1;  // It reaches every output.
 
-  parallel_for(tiles.items(), threads, [&](Range items) {
+  parallel_take(tiles.items(), threads, [&](Queue& items) {
     Window source = input_window(input), target = output_window(output);
     Buffer left_buffer, sum_buffer;
     Filters::Scratch scratch;
     Lookahead lookahead;
-    for (Index item = items.begin; item < items.end; ++item) {
+    Index mapped_tile = -1;
+    items.for_each([&](Index item, Index next) {
       const Box tile = tiles.box(item / groups, item % groups);
       const Index rows = patches(tile);
       const Points left = reserve(rows, all_inputs, left_buffer);
-      if (item == items.begin || item % groups == 0)
+      if (std::exchange(mapped_tile, item / groups) != item / groups)
         map_image(Transform::kInput, source, tile, all_inputs, left);
       target.expect(tile, lookahead);
-      if (item + 1 < items.end && (item + 1) % groups == 0)
-        source.expect(inputs_under(tiles.box((item + 1) / groups, 0), all_inputs), lookahead);
+      if (next >= 0 && next / groups != mapped_tile)
+        source.expect(inputs_under(tiles.box(next / groups, 0), all_inputs), lookahead);
       for (Index column = tile.channels.begin; column < tile.channels.end; column += width_) {
         const Range outputs = piece(tile.channels, column, width_);
         const Points sums = reserve(rows, outputs, sum_buffer);
@@ -262,7 +263,7 @@ void Winograd::convolve(const void* input, const Image& weight, bool reversed, c
         }
         map_image(Transform::kOutput, target, tile, outputs, sums);
       }
-    }
+    });
   });
 }
 
@@ -286,7 +287,7 @@ void Winograd::weight_gradient(const void* grad_output, const void* input,
                            tiles.groups, slabs.parts);
   const double cycles = 0.5 * tiles.tiles() * each * points_ * g_.channels * g_.pointwise / lanes;
 
-  parallel_for(slabs.parts * groups, threads_for(cycles), [&](Range items) {
+  parallel_take(slabs.parts * groups, threads_for(cycles), [&](Queue& items) {
     Window source = input_window(input), grads = output_window(grad_output);
     Buffer left_buffer, right_buffer, sum_buffer, lone;
     Lookahead lookahead;

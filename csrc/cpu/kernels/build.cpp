@@ -5,6 +5,7 @@
 #include "cpu/kernels/compose_3x3.h"
 #include "cpu/kernels/lanewise.h"
 #include "cpu/kernels/scan.h"
+#include "cpu/kernels/stream.h"
 #include "cpu/kernels/table.h"
 #include "cpu/kernels/winograd.h"
 
@@ -35,6 +36,7 @@ constexpr Kernels table(std::integer_sequence<int, kIndex...>) {
   k.compose_3x3 = compose_3x3;
   k.decompose_3x3 = decompose_3x3;
   k.add_lanes = add_lanes;
+  add_streams(k);
   add_transforms(k);
   return k;
 }

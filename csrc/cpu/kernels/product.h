@@ -50,10 +50,17 @@ FASTDW_INLINE void multiply_tile(const Product& p, const float* left, float* out
     FASTDW_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
       float* to = out + block * p.out_block;
-      if (kIsBf16<T> && p.bf16_out) {
-        store(as<T>(to), sums[row][block]);
+      const Vector sum = sums[row][block];
+      if (block == kBlocks - 1 && __builtin_expect(p.tail, 0)) {
+        if (kIsBf16<T> && p.bf16_out) {
+          store_first(as<T>(to), p.tail, sum);
+        } else {
+          store_first(to, p.tail, p.accumulate ? load_first(to, p.tail) + sum : sum);
+        }
+      } else if (kIsBf16<T> && p.bf16_out) {
+        store(as<T>(to), sum);
       } else {
-        store(to, p.accumulate ? load(to) + sums[row][block] : sums[row][block]);
+        store(to, p.accumulate ? load(to) + sum : sum);
       }
     }
   }

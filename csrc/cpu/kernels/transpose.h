@@ -13,21 +13,28 @@ constexpr int zip_source(int lane, int piece, bool high) {
   return turn % 2 * kLanes + lane - within + high * group / 2 + turn / 2 * piece + within % piece;
 }
 
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+// Numbers the lanes of `a`, and then those of `b`.
+template <int... kSource>
+FASTDW_INLINE Vector pick(Vector a, Vector b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, Words{kSource...});
+#endif
+}
+
 template <int kPiece, bool kHigh, int... kLane>
 FASTDW_INLINE Vector zip(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, zip_source(kLane, kPiece, kHigh)...);
-#else
-  constexpr Words kSources = {zip_source(kLane, kPiece, kHigh)...};
-  return __builtin_shuffle(a, b, kSources);
-#endif
+  return pick<zip_source(kLane, kPiece, kHigh)...>(a, b);
 }
 
 // Afterwards column i of the square is `rows[transposed_row(i)]`.
 template <int kPiece = 1>
 FASTDW_INLINE void transpose(Vector (&rows)[kLanes]) {
   if constexpr (kPiece < kLanes) {
-    constexpr std::make_integer_sequence<int, kLanes> kAll;
+    constexpr EachLane kAll;
     FASTDW_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i & kPiece) continue;
@@ -43,7 +50,7 @@ FASTDW_INLINE void transpose(Vector (&rows)[kLanes]) {
 template <int kPiece = 1>
 FASTDW_INLINE Vector transpose_and_add(Vector (&rows)[kLanes]) {
   if constexpr (kPiece < kLanes) {
-    constexpr std::make_integer_sequence<int, kLanes> kAll;
+    constexpr EachLane kAll;
     FASTDW_UNROLL
     for (int i = 0; i < kLanes; i += 2 * kPiece) {
       const Vector a = rows[i], b = rows[i + kPiece];

@@ -1,0 +1,59 @@
+#include "cpu/plane_stream.h"
+
+#include "cpu/stencil.h"
+
+namespace fastdw::cpu {
+
+bool PlaneStream::covers(const Kernels& kernels, const Geometry& g) {
+  const auto fits = [&](const Axis& a) {
+    return a.taps == 3 && a.dilation == 1 && a.padding == 1 && a.stride == g.width.stride &&
+           a.out == ceil_div(a.size, a.stride);
+  };
+  return fits(g.height) && fits(g.width) && g.width.size < 1 << 30 && g.width.stride <= 2 &&
+         kernels.stream_correlate[g.width.stride - 1];
+}
+
+PlaneStream::PlaneStream(const Kernels& kernels, const Geometry& g, bool backward,
+                         Index part_floats)
+    : kernels_(kernels),
+      height_(g.height.size),
+      width_(g.width.size),
+      stride_(g.width.stride),
+      backward_(backward) {
+  const Reach down{g.height, backward}, across{g.width, backward};
+  const Index row = across.targets();
+  // Only the forward at a stride of one can start inside a row. Long parts of it are whole panels
+  // of a product.
+  const bool by_rows = backward || stride_ > 1;
+  const Index panel = kernels.panel_blocks * kernels.lanes;
+  Split parts{down.targets() * row, 1, part_floats < 4 * panel ? kernels.lanes : panel,
+              kernels.lanes};
+  if (by_rows) parts = {parts.size, 1, backward ? stride_ * row : row};
+  parts.limit_to(part_floats);
+  for (Index part = 0; part < parts.parts; ++part) {
+    const Range target = parts[part];
+    const Range rows = down.window({target.begin / row, ceil_div(target.end, row)});
+    Range source = {rows.begin * across.sources(), rows.end * across.sources()};
+    if (stride_ == 1)
+      source = {std::max(source.begin, target.begin - row - 1),
+                std::min(source.end, target.end + row + 1)};
+    parts_.push_back({target, source, 0, {}});
+  }
+  share_out(down.sources() * across.sources());
+}
+
+void PlaneStream::convolve(const Part& part, Index planes, Planes source, Planes target,
+                           const float* filter, const float* bias, Prefetch&, Ahead ahead) const {
+  kernels_.stream_convolve[stride_ - 1][backward_]({source.origin, target.origin, source.step,
+                                                    target.step, planes, const_cast<float*>(filter),
+                                                    bias, height_, width_, part.target, ahead});
+}
+
+void PlaneStream::correlate(const Part& part, Index planes, Planes source, Planes target,
+                            float* sums, Prefetch&, Ahead ahead) const {
+  kernels_.stream_correlate[stride_ - 1]({source.origin, target.origin, source.step, target.step,
+                                          planes, sums, nullptr, height_, width_, part.target,
+                                          ahead});
+}
+
+}  // namespace fastdw::cpu

@@ -1,0 +1,27 @@
+// Cuts planes into parts for the streaming kernels: 3x3 filters with a padding of one.
+#pragma once
+
+#include "cpu/plane_filter.h"
+
+namespace fastdw::cpu {
+
+class PlaneStream : public PlaneFilter {
+ public:
+  PlaneStream(const Kernels& kernels, const Geometry& geometry, bool backward, Index part_floats);
+
+  Index steps(const Part&) const override { return 0; }
+  bool overruns() const override { return false; }
+  void convolve(const Part& part, Index planes, Planes source, Planes target, const float* filter,
+                const float* bias, Prefetch& prefetch, Ahead ahead) const override;
+  void correlate(const Part& part, Index planes, Planes source, Planes target, float* sums,
+                 Prefetch& prefetch, Ahead ahead) const override;
+
+  static bool covers(const Kernels& kernels, const Geometry& geometry);
+
+ private:
+  const Kernels& kernels_;
+  const Index height_, width_, stride_;  // Of the input.
+  const bool backward_;
+};
+
+}  // namespace fastdw::cpu
