@@ -16,6 +16,8 @@ constexpr Index kMiddleFloats = 64 << 10;
 // Parts are fixed ahead, so there must be enough of them to divide among a few threads.
 constexpr Index kLeastTiles = 12;
 
+constexpr Index kBandRows = 48;  // Of the product of stacked samples, at a time.
+
 // The output channels whose product takes as long as fetching and filtering one input plane.
 constexpr Index kOutputsPerPlane = 32;
 
@@ -26,6 +28,20 @@ Index part_pixels(const Kernels& kernels, const Geometry& g) {
   const Index fits = std::max(kMiddleFloats / g.channels, is_wide(kernels) ? Index{256} : 128);
   const Index shared = std::max(output_pixels(g) / 8, std::clamp<Index>(g.pointwise, 128, 256));
   return std::min({fits, shared, Index{1024}});
+}
+
+// Small planes go side by side, so that their ends fill vectors.
+Split stacked_samples(const Kernels& kernels, const Geometry& g) {
+  Split samples{g.batch, g.batch};
+  const Index plane = g.height.out * g.width.out;
+  if (!PlaneStream::covers(kernels, g) || slack(kernels, plane) < 1.05 || g.channels < 64 ||
+      plane > part_pixels(kernels, g)) {
+    return samples;
+  }
+  const Index shared = std::max(output_pixels(g) / 2, g.pointwise);
+  samples.limit_to(std::min(std::clamp<Index>(g.pointwise, 256, 416), shared) / plane);
+  samples.even_out();
+  return samples;
 }
 
 // The bias is one more column of the weight, and meets a row of ones.
@@ -49,6 +65,9 @@ class PlanarSeparable::Worker {
     const PlaneFilter::Part& part;
     Index sample;
     Range outputs;
+    Index samples = 1;  // More than one only if the part is a whole plane.
+
+    Item of(Index index) const { return {part, sample + index, outputs}; }
   };
 
   Worker(const PlanarSeparable& separable, const ForwardTensors& t) : s_(separable), t_(t) {}
@@ -73,18 +92,38 @@ class PlanarSeparable::Worker {
 
   void run(const Item& item, const float* weight) {
     const Range pixels = item.part.target;
-    const Index lanes = kernels_.lanes, count = length(pixels), depth = g_.channels + !!t_.bias;
-    const Index pitch = matrix_pitch({0, 0, {}, {}, pixels});
+    const Index count = item.samples * length(pixels), depth = g_.channels + !!t_.bias;
+    const Index lanes = kernels_.lanes, pitch = matrix_pitch({0, 0, {}, {}, {0, count}});
     float* const middle = middle_.reserve(depth * pitch);
-    convolve(item, {middle - pixels.begin, pitch});
+    for (Index i = 0; i < item.samples; ++i)
+      convolve(item.of(i), {middle + i * plane_ - pixels.begin, pitch});
+    if (s_.fusion_.middle != Activation::kIdentity) {
+      const Operand all = {middle, pitch, lanes, 0};
+      kernels_.activate[0][static_cast<int>(s_.fusion_.middle)](
+          {all, all, {}, g_.channels, ceil_div(count, lanes)});
+    }
     if (t_.bias) std::fill_n(middle + g_.channels * pitch, count, 1.0f);
 
-    const Planes sums = outputs(t_.preactivation ? t_.preactivation : t_.output, item);
-    multiply(kernels_,
-             {weight + item.outputs.begin * depth, depth, 1, sums.origin + pixels.begin, plane_,
-              lanes, length(item.outputs), depth, false, false, false, nullptr, count % lanes},
-             {middle, 0, pitch, lanes}, {0, 0, {0, 1}, {0, depth}, {0, count}}, lookahead_);
-    if (t_.residual || s_.fusion_.output != Activation::kIdentity) finish(item, sums);
+    const auto product = [&](Range rows, float* out, Index out_row) {
+      multiply(kernels_,
+               {weight + rows.begin * depth, depth, 1, out, out_row, lanes, length(rows), depth,
+                false, false, false, nullptr, count % lanes},
+               {middle, 0, pitch, lanes}, {0, 0, {0, 1}, {0, depth}, {0, count}}, lookahead_);
+    };
+    if (item.samples == 1) {
+      product(item.outputs, sums(item).origin + pixels.begin, plane_);
+      return finish(item);
+    }
+    for (Index first = item.outputs.begin; first < item.outputs.end; first += kBandRows) {
+      const Item band = {item.part, item.sample, piece(item.outputs, first, kBandRows)};
+      float* const stacked = stacked_.reserve(kBandRows * pitch);
+      product(band.outputs, stacked, pitch);
+      for (Index i = 0; i < item.samples; ++i) {
+        kernels_.unstage[0]({sums(band.of(i)).origin, plane_, 1, stacked + i * plane_, pitch, lanes,
+                             length(band.outputs), plane_});
+        finish(band.of(i));
+      }
+    }
   }
 
  private:
@@ -118,13 +157,15 @@ class PlanarSeparable::Worker {
           {source_.address(first + begin + lead),
            reinterpret_cast<const char*>(middle.from(begin).origin), sizeof(float)});
     }
-    if (fusion.middle == Activation::kIdentity) return;
-    const Operand all = {middle.origin + item.part.target.begin, middle.step, kernels_.lanes, 0};
-    kernels_.activate[0][static_cast<int>(fusion.middle)](
-        {all, all, {}, channels, ceil_div(length(item.part.target), kernels_.lanes)});
   }
 
-  void finish(const Item& item, Planes sums) const {
+  Planes sums(const Item& item) const {
+    return outputs(t_.preactivation ? t_.preactivation : t_.output, item);
+  }
+
+  void finish(const Item& item) const {
+    if (!t_.residual && s_.fusion_.output == Activation::kIdentity) return;
+    const Planes sums = this->sums(item);
     const Planes result = outputs(t_.output, item), residual = outputs(t_.residual, item);
     const auto map = [&](Activation activation, Planes target, Planes more) {
       for (Index plane = 0; plane < length(item.outputs); ++plane) {
@@ -144,7 +185,7 @@ class PlanarSeparable::Worker {
   const Index plane_ = g_.height.out * g_.width.out, input_plane_ = g_.height.size * g_.width.size;
   PlaneWindow source_ = input_window(kernels_, g_, t_.input),
               scratch_ = input_window(kernels_, g_, t_.input);
-  Buffer middle_;
+  Buffer middle_, stacked_;
   Lookahead lookahead_;
 };
 
@@ -152,11 +193,11 @@ bool PlanarSeparable::suits(const Kernels& kernels, const Geometry& g) {
   if (g.dtype != Dtype::kFloat32 || g.channels_last || g.multiplier != 1) return false;
   if (PlaneStream::covers(kernels, g)) {
     // Measured cycles for a vector of pixels and one input channel.
-    const double product = g.pointwise / 2.0, packing = 14.0 / output_pixels(g);
+    const double product = g.pointwise / 2.0, packing = 0.05 + 14.0 / output_pixels(g);
     const Index plane = g.height.out * g.width.out;
     const bool strided = g.width.stride > 1;
     const double filter = (strided ? 16 * slack(kernels, g.width.out) : 7) + 200.0 / plane;
-    return slack(kernels, plane) * product + filter <
+    return slack(kernels, plane * stacked_samples(kernels, g).longest()) * product + filter <
            product * (slack(kernels, g.pointwise) + packing + 12.0 / g.channels) +
                (strided ? 40 : 14) * slack(kernels, g.channels);
   }
@@ -174,7 +215,8 @@ PlanarSeparable::PlanarSeparable(const Kernels& kernels, const Geometry& g, cons
     : kernels_(kernels),
       geometry_(g),
       fusion_(fusion),
-      filter_(plane_filter(kernels, g, false, part_pixels(kernels, g))) {}
+      filter_(plane_filter(kernels, g, false, part_pixels(kernels, g))),
+      samples_(stacked_samples(kernels, g)) {}
 
 void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
   const Geometry& g = geometry_;
@@ -182,17 +224,18 @@ void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
   Buffer buffer;
   const float* const weight = with_bias(g, t, buffer);
   // Groups are of output channels, and each repeats the depthwise step.
-  const Index parts = filter_->parts().size(), tiles = g.batch * parts;
+  const Index parts = filter_->parts().size(), tiles = samples_.parts * parts;
   Split groups{g.pointwise};
   spread(groups, tiles, threads, 2 * tiles <= threads ? 24 : 256);
   const auto item_of = [&](Index item) -> Worker::Item {
     const Index tile = item / groups.parts;
-    return {filter_->parts()[tile % parts], tile / parts, groups[item % groups.parts]};
+    const Range samples = samples_[tile / parts];
+    return {filter_->parts()[tile % parts], samples.begin, groups[item % groups.parts], length(samples)};
   };
   parallel_take(tiles * groups.parts, threads, [&](Queue& items) {
     Worker worker(*this, t);
     items.for_each([&](Index item, Index next) {
-      if (far && next >= 0) worker.expect(item_of(next));
+      for (Index i = 0; far && next >= 0 && i < item_of(next).samples; ++i) worker.expect(item_of(next).of(i));
       worker.run(item_of(item), weight);
     });
   });

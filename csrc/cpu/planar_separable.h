@@ -27,6 +27,7 @@ class PlanarSeparable {
   const Geometry geometry_;
   const Fusion fusion_;
   const std::unique_ptr<const PlaneFilter> filter_;
+  const Split samples_;
 };
 
 }  // namespace fastdw::cpu
