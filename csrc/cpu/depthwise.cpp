@@ -132,8 +132,14 @@ Image Depthwise::as_source_of(const Stencil& stencil, Image image, bool activate
 // is `activated` is copied, even where it could be used in place.
 Index Depthwise::chunk_channels(Index pixels, bool activated) const {
   if (forward_.upright && activated) return 1024;
-  if (geometry_.channels_last) return in_place_ && !activated ? 4096 : 256;
+  if (geometry_.channels_last && in_place_ && !activated) return 4096;
+  if (geometry_.channels_last) return has_long_filter() ? 128 : 256;
   return std::max<Index>(1, kPlaneGroupFloats / kernels_.lanes / pixels) * kernels_.lanes;
+}
+
+// Whether a wide build spends longer on a copied window than on fetching it.
+bool Depthwise::has_long_filter() const {
+  return is_wide(kernels_) && !in_place_ && taps(geometry_) > 25 && !geometry_.pointwise;
 }
 
 // Whether each pixel under a strip is a run that the processor's own prefetcher follows.
@@ -143,7 +149,8 @@ bool Depthwise::is_streamed() const {
 
 // Whether a pass over this many bytes should fetch each tile ahead.
 bool Depthwise::looks_ahead(const Stencil& stencil, Index bytes) const {
-  return outgrows_cache(bytes) && !stencil.upright && !is_streamed();
+  const bool is_copied_row = has_long_filter() && is_one_row(geometry_) && geometry_.channels_last;
+  return outgrows_cache(bytes >> is_copied_row) && !stencil.upright && !is_streamed();
 }
 
 Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const {

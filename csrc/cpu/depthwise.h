@@ -92,6 +92,7 @@ class Depthwise {
   Image as_source_of(const Stencil& stencil, Image image, bool activated) const;
   Image input_image(const void* data) const;
   Image output_image(const void* data) const;
+  bool has_long_filter() const;
   bool is_streamed() const;
   bool looks_ahead(const Stencil& stencil, Index bytes) const;
   Tiling tiling(const Stencil& stencil, bool far, bool activated) const;

@@ -230,12 +230,14 @@ void PlanarSeparable::forward(const ForwardTensors& t, Index threads) const {
   const auto item_of = [&](Index item) -> Worker::Item {
     const Index tile = item / groups.parts;
     const Range samples = samples_[tile / parts];
-    return {filter_->parts()[tile % parts], samples.begin, groups[item % groups.parts], length(samples)};
+    return {filter_->parts()[tile % parts], samples.begin, groups[item % groups.parts],
+            length(samples)};
   };
   parallel_take(tiles * groups.parts, threads, [&](Queue& items) {
     Worker worker(*this, t);
     items.for_each([&](Index item, Index next) {
-      for (Index i = 0; far && next >= 0 && i < item_of(next).samples; ++i) worker.expect(item_of(next).of(i));
+      for (Index i = 0; far && next >= 0 && i < item_of(next).samples; ++i)
+        worker.expect(item_of(next).of(i));
       worker.run(item_of(item), weight);
     });
   });
