@@ -49,6 +49,9 @@ CUTS = {
     "separable planes, deep": ((2, 256, 50, 17), 3, 1, 1, 1, 1, 50),
     "separable planes, very deep": ((1, 2100, 9, 7), 3, 1, 1, 1, 1, 520),
     "separable planes at a stride": ((2, 70, 67, 63), 3, 2, 1, 1, 1, 24),
+    "separable planes, slabs inside a plane": ((1, 26, 131, 45), 3, 1, 1, 1, 1, 200),
+    "separable planes, a row at a time": ((2, 3, 5, 700), 3, 1, 1, 1, 1, 100),
+    "separable planes, a last part with no new row": ((2, 3, 8, 1500), 3, 2, 1, 1, 1, 100),
     "separable, several steps": ((1, 1060, 5, 7), 3, 1, 1, 1, 1, 32),
     "separable, a long backward sum": ((3, 34, 9, 9), 3, 1, 1, 1, 1, 1040),
     "separable, one tile": ((1, 530, 7, 7), 3, 1, 1, 1, 1, 300),
@@ -226,6 +229,21 @@ def test_cuts_are_right_and_the_same_on_any_number_of_threads(cut, dtype, fused,
         assert all(map(torch.equal, alone, run(problem, sample)))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_each_gradient_of_separable_planes_is_the_same_alone(stride):
+    problem = make_problem((2, 27, 81, 75), 3, stride, 1, pointwise=21)
+    problem = problem._replace(options=Options("relu", True, "gelu", True, "silu"))
+    sample = random_sample(problem)
+    _, *grads = results = run(problem, sample)
+    assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1
+    leaves = sample.leaves
+    for wanted, grad in zip(leaves, grads, strict=True):
+        for leaf in leaves:
+            leaf.requires_grad_(leaf is wanted)
+        public_function(problem, sample)(sample.input).backward(sample.grad_output)
+        torch.testing.assert_close(wanted.grad, grad)
+
+
 @layouts
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("image", [(44, 120, 125), (920, 26, 27)])
@@ -327,10 +345,13 @@ def test_every_16_bit_value_converts_as_in_torch(dtype, scale):
 
 
 @layouts
+@pytest.mark.parametrize("taps", [1, 3])
 @pytest.mark.parametrize("pointwise", [0, 2])
-def test_long_sums_of_equal_terms_stay_accurate(pointwise, channels_last):
+def test_long_sums_of_equal_terms_stay_accurate(pointwise, taps, channels_last):
     """Equal terms round the same way each time, so one running fp32 sum would be 1% off."""
-    problem = make_problem((8, 2, 400, 400), 1, pointwise=pointwise, channels_last=channels_last)
+    problem = make_problem(
+        (8, 2, 400, 400), taps, 1, taps // 2, pointwise=pointwise, channels_last=channels_last
+    )
     sample = random_sample(problem)
     sample.input.detach().fill_(1)
     sample.grad_output.fill_(0.1)

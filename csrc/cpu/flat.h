@@ -76,9 +76,9 @@ class PlaneWindow {
   void write() { move(kernels_.unstage); }
 
   void expect(const Span& span, Lookahead& lookahead) const {
-    const Range range = flatten(span);
-    const Index size = element_size(dtype_), bytes = length(range) * size;
-    lookahead.add({static_cast<const char*>(data_) + range.begin * size, bytes, bytes, 1});
+    const Index size = element_size(dtype_);
+    lookahead.add({address(span.planes.begin, span.elements.begin), length(span.elements) * size,
+                   plane_ * size, length(span.planes)});
   }
 
   const char* address(Index plane, Index element = 0) const {

@@ -1,8 +1,6 @@
 #include "cpu/planar.h"
 
-#include <numeric>
-
-#include "cpu/flat.h"
+#include "cpu/plane_gradients.h"
 #include "cpu/plane_stencil.h"
 #include "cpu/plane_stream.h"
 #include "cpu/sums.h"
@@ -129,97 +127,51 @@ void Planar::forward(const ForwardTensors& t) const {
 
 void Planar::backward(const BackwardTensors& t) const {
   const Geometry& g = geometry_;
-  void *const grad_input = t.grad_input, *const grad_weight = t.grads.filters,
-              *const grad_bias = t.grad_bias;
-  const bool gated = grad_input && fusion_.input != Activation::kIdentity;
-  const Index lanes = kernels_.lanes;
-  advise_huge_pages(grad_input, input_bytes(g));
+  advise_huge_pages(t.grad_input, input_bytes(g));
   const bool far = outgrows_cache(2 * input_bytes(g) + output_bytes(g));
-  const Index size = element_size(g.dtype);
   Buffer filter_buffer, partial_buffer;
-  const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
-                                 g.channels * taps_, filter_buffer);
+  const PlaneGradients::Tensors tensors = {
+      t.input,
+      widened(kernels_, filter_dtype(g, fusion_), t.weights.filters, g.channels * taps_,
+              filter_buffer),
+      t.grad_input, t.grads.filters, t.grad_bias};
   const Index parts = backward_->parts().size(), threads = threads_for(2 * cycles_);
   Split groups = channel_groups(kernels_, g, *backward_);
   // Each part is summed on its own first, so a slab can hold many.
   const Index pixels = length(backward_->parts()[0].target);
   const Split slabs = plan_slabs(g.batch * parts, groups.parts, ceil_div(1024, pixels), 256);
   spread(groups, slabs.parts, threads, 1);
-  // A slab holds the weight gradient, then the bias gradient.
-  const Index weights = g.channels * taps_, slab_size = round_up(weights + g.channels, lanes);
-  float* const partials = partial_buffer.reserve(slabs.parts * slab_size + lanes);
-  std::fill_n(partials, slabs.parts * slab_size + lanes, 0.0f);
+  const Index slab_size = PlaneGradients::partial_size(kernels_, g);
+  const Index floats = slabs.parts * slab_size + kernels_.lanes;
+  float* const partials = partial_buffer.reserve(floats);
+  std::fill_n(partials, floats, 0.0f);
 
   parallel_take(slabs.parts * groups.parts, threads, [&](Queue& items) {
     PlaneWindow source = output_window(kernels_, g, t.grad_output),
                 kept = output_window(kernels_, g, t.kept),
-                passed = output_window(kernels_, g, t.kept),
-                inputs = input_window(kernels_, g, t.input),
-                values = input_window(kernels_, g, t.input),
-                target = input_window(kernels_, g, grad_input);
+                passed = output_window(kernels_, g, t.kept);
+    PlaneGradients gradients(kernels_, g, fusion_, *backward_, tensors, groups.longest());
     Lookahead lookahead;
-    Buffer scratch;
-    const Index vectors = round_up(groups.longest() * taps_, lanes);
-    float* const sums = scratch.reserve(vectors * lanes);
-    std::fill_n(sums, vectors * lanes, 0.0f);
     for_slab_tiles(slabs, groups.parts, items, [&](SlabTile now, const SlabTile* then) {
       const Step step = step_at(*backward_, groups, now.tile, now.group);
       if (far && !backward_->streams() && then) {
         const Step next = step_at(*backward_, groups, then->tile, then->group);
         source.expect(next.source, lookahead);
         if (t.kept) kept.expect(next.source, lookahead);
-        if (grad_weight || gated) inputs.expect(next.target, lookahead);
-        if (grad_input && !is_one_row(g)) target.expect(next.target, lookahead);
+        gradients.expect(next.target, lookahead);
       }
-      const Index planes = length(step.channels), first = step.channels.begin;
-      Prefetch& prefetch = lookahead.spread_over((!!grad_input + !!grad_weight) * planes *
-                                                 backward_->steps(step.part));
       Planes window = source.read(step.source);
       if (t.kept) {
         const Planes grad = std::exchange(window, passed.scratch(step.source));
         map_flat(kernels_, kernels_.pass_back[0][static_cast<int>(fusion_.output)], step.source,
                  window, kept.read(step.source), grad);
       }
-      const Planes input = grad_weight || gated ? inputs.read(step.target) : Planes{};
-      float* const partial = partials + now.slab * slab_size;
-      if (grad_input) {
-        const Planes result = target.open(step.target, backward_->overruns());
-        backward_->convolve(
-            step.part, planes, window, result, filters + first * taps_, nullptr, prefetch,
-            {source.ahead(step.source, t.kept), target.ahead(step.target, false), size});
-        if (gated) {
-          map_flat(kernels_, kernels_.pass_back[0][static_cast<int>(fusion_.input)], step.target,
-                   result, input, result);
-        }
-        target.write();
-      }
-      if (grad_weight) {
-        backward_->correlate(step.part, planes, window,
-                             activated(kernels_, fusion_.input, step.target, input, values), sums,
-                             prefetch,
-                             {(t.kept ? kept : source).ahead(step.source, t.kept),
-                              inputs.ahead(step.target, gated), size});
-        kernels_.add_lanes(partial + first * taps_, sums, planes * taps_);
-      }
-      if (grad_bias) {
-        const Index count = step.part.share_end - step.part.source.begin;
-        for (Index plane = 0; plane < planes; ++plane) {
-          const float* terms = window.from(plane).origin + step.part.source.begin;
-          kernels_.add_up[0](sums + plane * lanes, terms, lanes, count / lanes);
-          sums[plane * lanes] +=
-              std::accumulate(terms + count / lanes * lanes, terms + count, 0.0f);
-        }
-        kernels_.add_lanes(partial + weights + first, sums, planes);
-      }
+      gradients.add(
+          step.part, step.target.planes, window, partials + now.slab * slab_size, lookahead,
+          {source.ahead(step.source, t.kept), (t.kept ? kept : source).ahead(step.source, t.kept)});
     });
   });
-
-  add_slabs(kernels_, partials, slab_size, slab_size, slabs.parts);
-  if (grad_weight)
-    move_flat(kernels_, kernels_.unstage, filter_dtype(g, fusion_), grad_weight, 0, weights,
-              partials);
-  if (grad_bias)
-    move_flat(kernels_, kernels_.unstage, g.dtype, grad_bias, 0, g.channels, partials + weights);
+  PlaneGradients::finish(kernels_, g, fusion_, tensors, partials, slab_size, slabs.parts);
 }
 
 }  // namespace fastdw::cpu

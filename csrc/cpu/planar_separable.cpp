@@ -1,8 +1,8 @@
 #include "cpu/planar_separable.h"
 
-#include "cpu/flat.h"
 #include "cpu/matrix.h"
 #include "cpu/planar.h"
+#include "cpu/plane_middle.h"
 #include "cpu/plane_stencil.h"
 #include "cpu/plane_stream.h"
 #include "cpu/threads.h"
@@ -73,21 +73,21 @@ class PlanarSeparable::Worker {
   Worker(const PlanarSeparable& separable, const ForwardTensors& t) : s_(separable), t_(t) {}
 
   void expect(const Item& item) {
-    const auto add = [&](const void* tensor, Index first, Index plane, Range some, Index count) {
-      constexpr Index kSize = sizeof(float);
-      if (!tensor) return;
-      lookahead_.add({static_cast<const char*>(tensor) + (first * plane + some.begin) * kSize,
-                      length(some) * kSize, plane * kSize, count});
-    };
     // A streaming filter fetches for itself what the product has had no time for.
     const Index outputs = length(item.outputs), area = g_.height.stride * g_.width.stride;
     const Index rest = s_.filter_->streams() ? kOutputsPerPlane * area : 0;
-    add(t_.input, item.sample * g_.channels, input_plane_, item.part.source,
-        g_.channels * outputs / (outputs + rest));
-    add(t_.residual, first_output(item), plane_, item.part.target, outputs);
+    const Index first = item.sample * g_.channels,
+                inputs = g_.channels * outputs / (outputs + rest);
+    input_window(kernels_, g_, t_.input)
+        .expect({{first, first + inputs}, item.part.source}, lookahead_);
+    const auto add = [&](const void* tensor) {
+      const Span span = {{first_output(item), first_output(item) + outputs}, item.part.target};
+      if (tensor) output_window(kernels_, g_, tensor).expect(span, lookahead_);
+    };
+    add(t_.residual);
     if (fetches_own_output(kernels_)) return;
-    add(t_.preactivation, first_output(item), plane_, item.part.target, outputs);
-    add(t_.output, first_output(item), plane_, item.part.target, outputs);
+    add(t_.preactivation);
+    add(t_.output);
   }
 
   void run(const Item& item, const float* weight) {
@@ -137,26 +137,12 @@ class PlanarSeparable::Worker {
   }
 
   void convolve(const Item& item, Planes middle) {
-    const Fusion& fusion = s_.fusion_;
-    const float* const biases = static_cast<const float*>(t_.weights.middle_bias);
-    const Index channels = g_.channels, first = item.sample * channels;
     // The prefetches are shared with the product, in proportion to its cycles and these.
     const double share =
         s_.filter_->streams() ? 0 : taps(g_) / (taps(g_) + length(item.outputs) / 2.0);
-    Prefetch& prefetch = lookahead_.spread_over(channels * s_.filter_->steps(item.part), share);
-    const Index lead = ceil_div(kAheadFloats, std::max<Index>(1, length(item.part.source)));
-    for (Index begin = 0, end = 1; begin < channels; begin = end++) {
-      // A copy takes whole planes but the last, so the planes that may need one go alone.
-      if (begin > 0 && fusion.input == Activation::kIdentity) end = std::max(end, channels - 1);
-      const Span span = {{first + begin, first + end}, item.part.source};
-      s_.filter_->convolve(
-          item.part, end - begin,
-          activated(kernels_, fusion.input, span, source_.read(span), scratch_), middle.from(begin),
-          static_cast<const float*>(t_.weights.filters) + begin * taps(g_),
-          biases ? biases + begin : nullptr, prefetch,
-          {source_.address(first + begin + lead),
-           reinterpret_cast<const char*>(middle.from(begin).origin), sizeof(float)});
-    }
+    const Index first = item.sample * g_.channels;
+    depthwise_.convolve(item.part, {first, first + g_.channels}, middle,
+                        lookahead_.spread_over(g_.channels * s_.filter_->steps(item.part), share));
   }
 
   Planes sums(const Item& item) const {
@@ -182,9 +168,8 @@ class PlanarSeparable::Worker {
   const ForwardTensors& t_;
   const Kernels& kernels_ = s_.kernels_;
   const Geometry& g_ = s_.geometry_;
-  const Index plane_ = g_.height.out * g_.width.out, input_plane_ = g_.height.size * g_.width.size;
-  PlaneWindow source_ = input_window(kernels_, g_, t_.input),
-              scratch_ = input_window(kernels_, g_, t_.input);
+  const Index plane_ = g_.height.out * g_.width.out;
+  PlaneMiddle depthwise_{kernels_, g_, s_.fusion_, *s_.filter_, t_.input, t_.weights};
   Buffer middle_, stacked_;
   Lookahead lookahead_;
 };

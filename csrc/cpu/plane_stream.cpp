@@ -1,7 +1,5 @@
 #include "cpu/plane_stream.h"
 
-#include "cpu/stencil.h"
-
 namespace fastdw::cpu {
 
 bool PlaneStream::covers(const Kernels& kernels, const Geometry& g) {
@@ -19,27 +17,30 @@ PlaneStream::PlaneStream(const Kernels& kernels, const Geometry& g, bool backwar
       height_(g.height.size),
       width_(g.width.size),
       stride_(g.width.stride),
-      backward_(backward) {
-  const Reach down{g.height, backward}, across{g.width, backward};
-  const Index row = across.targets();
+      backward_(backward),
+      down_{g.height, backward},
+      across_{g.width, backward} {
+  const Index row = across_.targets();
   // Only the forward at a stride of one can start inside a row. Long parts of it are whole panels
   // of a product.
   const bool by_rows = backward || stride_ > 1;
   const Index panel = kernels.panel_blocks * kernels.lanes;
-  Split parts{down.targets() * row, 1, part_floats < 4 * panel ? kernels.lanes : panel,
+  Split parts{down_.targets() * row, 1, part_floats < 4 * panel ? kernels.lanes : panel,
               kernels.lanes};
   if (by_rows) parts = {parts.size, 1, backward ? stride_ * row : row};
   parts.limit_to(part_floats);
-  for (Index part = 0; part < parts.parts; ++part) {
-    const Range target = parts[part];
-    const Range rows = down.window({target.begin / row, ceil_div(target.end, row)});
-    Range source = {rows.begin * across.sources(), rows.end * across.sources()};
-    if (stride_ == 1)
-      source = {std::max(source.begin, target.begin - row - 1),
-                std::min(source.end, target.end + row + 1)};
-    parts_.push_back({target, source, 0, {}});
-  }
-  share_out(down.sources() * across.sources());
+  for (Index index = 0; index < parts.parts; ++index) parts_.push_back(part(parts[index]));
+  share_out(down_.sources() * across_.sources());
+}
+
+PlaneFilter::Part PlaneStream::part(Range target) const {
+  const Index row = across_.targets();
+  const Range rows = down_.window({target.begin / row, ceil_div(target.end, row)});
+  Range source = {rows.begin * across_.sources(), rows.end * across_.sources()};
+  if (stride_ == 1)
+    source = {std::max(source.begin, target.begin - row - 1),
+              std::min(source.end, target.end + row + 1)};
+  return {target, source, 0, {}};
 }
 
 void PlaneStream::convolve(const Part& part, Index planes, Planes source, Planes target,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/plane_filter.h"
+#include "cpu/stencil.h"
 
 namespace fastdw::cpu {
 
@@ -16,12 +17,16 @@ class PlaneStream : public PlaneFilter {
   void correlate(const Part& part, Index planes, Planes source, Planes target, float* sums,
                  Prefetch& prefetch, Ahead ahead) const override;
 
+  // Any whole rows make a part too, which has no share.
+  Part part(Range target) const;
+
   static bool covers(const Kernels& kernels, const Geometry& geometry);
 
  private:
   const Kernels& kernels_;
   const Index height_, width_, stride_;  // Of the input.
   const bool backward_;
+  const Reach down_, across_;
 };
 
 }  // namespace fastdw::cpu

@@ -19,8 +19,10 @@ Separable::Separable(const Kernels& kernels, const Geometry& geometry, const Fus
       fusion_(fusion),
       paired_(pairs(kernels, geometry)),
       depthwise_(kernels, geometry, fusion) {
-  if (!fusion.bare && !fusion.normalises && PlanarSeparable::suits(kernels, geometry))
-    planar_.emplace(kernels, geometry, fusion);
+  if (fusion.bare || fusion.normalises) return;
+  if (PlanarSeparable::suits(kernels, geometry)) planar_.emplace(kernels, geometry, fusion);
+  if (PlanarSeparableBackward::suits(kernels, geometry))
+    planar_backward_.emplace(kernels, geometry, fusion);
 }
 
 bool Separable::pairs(const Kernels& kernels, const Geometry& g) {

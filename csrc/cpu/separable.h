@@ -10,6 +10,7 @@
 
 #include "cpu/depthwise.h"
 #include "cpu/planar_separable.h"
+#include "cpu/planar_separable_backward.h"
 
 namespace fastdw::cpu {
 
@@ -51,7 +52,9 @@ class Separable {
   const Fusion fusion_;
   const bool paired_;
   const Depthwise depthwise_;
-  std::optional<PlanarSeparable> planar_;  // Takes the forward, where it suits.
+  // Each takes its pass, where it suits.
+  std::optional<PlanarSeparable> planar_;
+  std::optional<PlanarSeparableBackward> planar_backward_;
 };
 
 }  // namespace fastdw::cpu

@@ -261,16 +261,13 @@ void Separable::backward(const BackwardTensors& t) const {
   const Index threads = threads_for(2 * cycles());
   advise_huge_pages(t.grad_input, input_bytes(g));
   advise_huge_pages(t.grad_residual, output_bytes(g));
+  if (planar_backward_ && !t.pull) return planar_backward_->run(t, threads);
 
   // Tiles and slabs fix the order of the sums, so only the groups may depend on the thread count.
-  // A slab has enough pixels that its partial sums are smaller than its share of the tensors.
   Tiling tiles = backward_tiling();
-  const Index pixels = ceil_div(tiles.tile_pixels(), inputs_per_output());
-  const Index narrower = std::min(g.channels * g.multiplier, g.pointwise);
-  const Index least = ceil_div(
-      std::max({kWeightPixels, 2 * narrower, std::min<Index>(8 * narrower, 1024)}), pixels);
-  const Split slabs = plan_slabs(tiles.tiles(), tiles.groups.parts, least,
-                                 std::max(least, kMostSlabPixels / pixels));
+  const Split slabs = plan_product_slabs(tiles.tiles(), tiles.groups.parts,
+                                         ceil_div(tiles.tile_pixels(), inputs_per_output()),
+                                         std::min(g.channels * g.multiplier, g.pointwise));
   spread(tiles.groups, slabs.parts, threads, slabs.parts * g.channels < 16 * threads ? 16 : 32);
 
   // A lone slab needs no partial sums of the weight: each group goes straight to the gradient.

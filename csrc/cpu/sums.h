@@ -21,6 +21,14 @@ inline Split plan_slabs(Index tiles, Index groups, Index least, Index most) {
   return slabs;
 }
 
+// For the gradient of a pointwise weight, whose shorter side is `narrower`. A slab has enough
+// pixels that its partial sums are smaller than its share of the tensors.
+inline Split plan_product_slabs(Index tiles, Index groups, Index tile_pixels, Index narrower) {
+  const Index pixels = std::max({Index{192}, 2 * narrower, std::min<Index>(8 * narrower, 1024)});
+  const Index least = ceil_div(pixels, tile_pixels);
+  return plan_slabs(tiles, groups, least, std::max(least, kMostSlabPixels / tile_pixels));
+}
+
 // For a pass that adds nothing up.
 inline Split single_slabs(Index tiles) { return {tiles, tiles}; }
 
