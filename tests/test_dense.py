@@ -121,15 +121,35 @@ def test_winograd_is_as_accurate_as_the_direct_sum(cpu_build):
         assert (ours - truth).norm() < 5e-7 * truth.norm()
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_a_value_that_is_not_finite_reaches_only_its_windows(cpu_build, kernel_calls, value):
-    weight = torch.randn(5, 4, 3, 3)
-    for place in range(5 * 6):
-        input = torch.randn(2, 4, 5, 6)
-        input[1, 2].view(-1)[place] = value
-        found, expected = (f(input, weight, None, 1, 1, 1, 1) for f in (dense.conv2d, torch.conv2d))
-        assert torch.equal(found.isfinite(), expected.isfinite())
-    assert kernel_calls == ["forward"] * 30
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
+@pytest.mark.parametrize("holder", ["input", "weight", "grad"])
+def test_values_that_are_not_finite_go_where_torchs_do(cpu_build, kernel_calls, holder, value):
+    shapes = {"input": (2, 4, 5, 6), "weight": (5, 4, 3, 3), "grad": (2, 5, 5, 6)}
+    places = range(shapes[holder][2] * shapes[holder][3])
+    for place in places:
+        given = {name: torch.rand(shape) / 4 for name, shape in shapes.items()}
+        given[holder][1, 2].view(-1)[place] = value
+        tensors = [given["input"], given["weight"], torch.ones(5)]
+        found, expected = (
+            passes(f, tensors, given["grad"], (1, 1, 1)) for f in (dense.conv2d, torch.conv2d)
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            scale = theirs.nan_to_num(0, 0, 0).max().item()
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * scale, equal_nan=True)
+    assert kernel_calls == WINOGRAD * len(places)
+
+
+def test_a_function_mode_sees_the_convolution(cpu_build):
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, layer, input = [], DOConv2d(4, 4, 3), torch.randn(1, 4, 5, 5)
+    layer(input)
+    with Noting():
+        layer(input)
+    assert seen.count(torch.conv2d) == 1
 
 
 @pytest.mark.parametrize(
@@ -228,6 +248,7 @@ def on_avx2(monkeypatch):
         (lambda: DOConv2d(64, 64, 3, padding="same"), WINOGRAD),
         (lambda: DOConv2d(64, 64, 3, padding=1, padding_mode="reflect"), WINOGRAD),
         (lambda: accelerated(64, 64, 3), WINOGRAD),
+        (lambda: accelerated(64, 64, (3, 1)), WINOGRAD),
         (lambda: accelerated(64, 128, 3, 2), DIRECT),
         (lambda: DOConv2d(64, 8, 3, padding=1), []),
         (lambda: DOConv2d(64, 64, 3, groups=2), []),

@@ -451,3 +451,9 @@ def test_a_forced_backend_raises_for_what_it_cannot_compose():
         OPS.do_compose(W.double(), D.double(), 2)
     with pytest.raises(TypeError, match="conv is a Conv1d, but must be a Conv2d"):
         DOConv2d.from_conv(nn.Conv1d(2, 2, 3))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_vmap_takes_a_layer(groups):
+    layer, inputs = fastdw.nn.DOConv2d(4, 4, 3, groups=groups), torch.randn(3, 2, 4, 5, 5)
+    torch.testing.assert_close(torch.vmap(layer)(inputs), torch.stack([*map(layer, inputs)]))

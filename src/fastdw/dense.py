@@ -1,5 +1,6 @@
 """Dense convolutions: on the CPU kernels where those are faster, and otherwise torch's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ def conv2d(
         if kernels and ops.records(input, weight, bias):
             return _apply(kernels, window, input, weight, bias)
         if kernels and kernels.is_winograd:
-            return kernels.forward(input, weight, bias)
+            return _forward(kernels, window, input, weight, bias)
     if _must_leave_channels_last(input, weight, *geometry[2:]):
         images = map(reference.plainly_contiguous, (input, weight))
         return as_channels_last(otherwise(*images, bias, *geometry))
@@ -67,6 +68,7 @@ def _window(
         and input.shape[1] == weight.shape[1] > 1
         and (bias is None or (_is_fp32(bias, 1) and len(bias) == len(weight)))
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._is_torch_function_mode_enabled()
     ):
         return None
     steps = [_pair(stride, 1), _pair(dilation, 1)]
@@ -97,6 +99,22 @@ def _kernels(
         return None
 
 
+def _forward(
+    kernels: DenseKernels, window: Any, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    if kernels.is_winograd and _is_finite(output := kernels.forward(input, weight, bias)):
+        return output
+    return torch.conv2d(input, weight, bias, *window)
+
+
+def _is_finite(result: Tensor) -> bool:
+    """Winograd's differences turn Inf into NaN, and spread both to more of a filter's taps.
+
+    So torch repeats any pass that meets one.
+    """
+    return math.isfinite(result.sum())
+
+
 class FastdwDenseConvolution(Function):
     @staticmethod
     def forward(
@@ -104,9 +122,7 @@ class FastdwDenseConvolution(Function):
     ) -> Tensor:
         ctx.kernels, ctx.window = kernels, window
         ctx.save_for_backward(input, weight)
-        if kernels.is_winograd:
-            return kernels.forward(input, weight, bias)
-        return torch.conv2d(input, weight, bias, *window)
+        return _forward(kernels, window, input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -119,6 +135,8 @@ class FastdwDenseConvolution(Function):
                 grads[0] = kernels.input_gradient(grad, weight)
             if needs[1]:
                 grads[1] = dispatch.like_parameter(kernels.weight_gradient(grad, input), weight)
+            if kernels.is_winograd:
+                grads = {i: result for i, result in grads.items() if _is_finite(result)}
             if needs[2]:  # Asked for this, oneDNN computes the weight's gradient too.
                 grads[2] = grad.sum((0, 2, 3))
         asked = [needed and i not in grads for i, needed in enumerate(needs)]

@@ -107,7 +107,7 @@ def advance(layers: list[Any], i: int, kinds: Kinds, x: Any, residual: Any) -> A
     """Runs one group of steps, from the `i`th."""
     kind, layer, is_eager = kinds[i], layers[i], not _compiling()
     fused = None
-    if kind == DENSE and layer.kernel_size[-1] > 1:
+    if kind == DENSE and max(layer.kernel_size) > 1:
         return _convolve(layer, x) if is_eager else layer.forward(x), i + 1
     if type(x) is Tensor:
         if is_eager and (fused := series(layers, i, kinds, x, residual)):

@@ -1,6 +1,7 @@
 """The over-parameterised layers of DO-Conv."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -107,8 +108,8 @@ class _DOConv(nn.Module):
             self.bias.copy_(conv.bias)
 
     def extra_repr(self) -> str:
-        plain = self._plain(**_arguments(self), device="meta")
-        return f"{plain.extra_repr()}, D_mul={self.D_mul}"
+        plain = SimpleNamespace(**_arguments(self) | {"bias": self.bias, "output_padding": ()})
+        return f"{self._plain.extra_repr(plain)}, D_mul={self.D_mul}"
 
     def _adopt(self, weight: Tensor, bias: Tensor | None) -> None:
         taps, trained = math.prod(self.kernel_size), weight.requires_grad
