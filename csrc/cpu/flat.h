@@ -1,5 +1,7 @@
-// A tensor as one run of elements, and windows of fp32 onto its planes.
+// A tensor as one run of elements, and windows onto its planes.
 #pragma once
+
+#include <cstring>
 
 #include "cpu/memory.h"
 #include "cpu/plane_filter.h"
@@ -44,18 +46,28 @@ inline void map_flat(const Kernels& kernels, MapKernel kernel, const Span& span,
   std::copy_n(last[0], tail, to + whole);
 }
 
-// A span as floats, with a vector of readable slack at each end: the tensor's own memory where that
-// will do, and scratch otherwise.
+// A span as floats, or if `raw` in its own dtype, with a vector of readable slack at each end: the
+// tensor's own memory where that will do, and scratch otherwise. A raw one is written in place.
 class PlaneWindow {
  public:
-  PlaneWindow(const Kernels& kernels, Dtype dtype, const void* data, Index planes, Index plane)
-      : kernels_(kernels), dtype_(dtype), data_(data), size_(planes * plane), plane_(plane) {}
+  PlaneWindow(const Kernels& kernels, Dtype dtype, const void* data, Index planes, Index plane,
+              bool raw)
+      : kernels_(kernels),
+        dtype_(dtype),
+        seen_(raw ? dtype : Dtype::kFloat32),
+        data_(data),
+        size_(planes * plane),
+        plane_(plane) {}
 
   Planes read(const Span& span) {
     const Range range = flatten(span);
     const Planes planes =
         open(span, range.begin < kernels_.lanes || range.end + kernels_.lanes > size_);
-    move(kernels_.stage);
+    if (seen_ != dtype_) {
+      move(kernels_.stage);
+    } else if (staged_) {
+      std::memcpy(staged_, address(0, range.begin), length(range) * element_size(dtype_));
+    }
     return planes;
   }
 
@@ -63,11 +75,11 @@ class PlaneWindow {
   Planes open(const Span& span, bool overruns) {
     range_ = flatten(span);
     staged_ = nullptr;
-    float* begin = static_cast<float*>(const_cast<void*>(data_)) + range_.begin;
-    if (overruns || dtype_ != Dtype::kFloat32) {
+    float* begin = reinterpret_cast<float*>(const_cast<char*>(address(0, range_.begin)));
+    if (overruns || seen_ != dtype_) {
       begin = staged_ = scratch_.reserve(length(range_) + 2 * kernels_.lanes) + kernels_.lanes;
     }
-    return {begin - span.elements.begin, plane_};
+    return Planes{begin, plane_, seen_}.moved(-span.elements.begin);
   }
 
   // Room for a span that will never be written to the tensor.
@@ -88,8 +100,8 @@ class PlaneWindow {
   // What a kernel should fetch while at the origin of a span. One that is taken `whole`, ahead of
   // the kernel, needs all of the next.
   const char* ahead(const Span& span, bool whole) const {
-    const bool is_copied = whole || dtype_ != Dtype::kFloat32;
-    return address(span.planes.begin, is_copied ? length(flatten(span)) : kAheadFloats);
+    const Index lead = kAheadFloats * Index{sizeof(float)} / element_size(dtype_);
+    return address(span.planes.begin, whole || seen_ != dtype_ ? length(flatten(span)) : lead);
   }
 
  private:
@@ -104,7 +116,7 @@ class PlaneWindow {
   }
 
   const Kernels& kernels_;
-  const Dtype dtype_;
+  const Dtype dtype_, seen_;
   const void* const data_;
   const Index size_, plane_;
   Buffer scratch_;
@@ -112,12 +124,14 @@ class PlaneWindow {
   float* staged_ = nullptr;
 };
 
-inline PlaneWindow input_window(const Kernels& kernels, const Geometry& g, const void* data) {
-  return {kernels, g.dtype, data, g.batch * g.channels, g.height.size * g.width.size};
+inline PlaneWindow input_window(const Kernels& kernels, const Geometry& g, const void* data,
+                                bool raw = false) {
+  return {kernels, g.dtype, data, g.batch * g.channels, g.height.size * g.width.size, raw};
 }
 
-inline PlaneWindow output_window(const Kernels& kernels, const Geometry& g, const void* data) {
-  return {kernels, g.dtype, data, g.batch * g.channels, g.height.out * g.width.out};
+inline PlaneWindow output_window(const Kernels& kernels, const Geometry& g, const void* data,
+                                 bool raw = false) {
+  return {kernels, g.dtype, data, g.batch * g.channels, g.height.out * g.width.out, raw};
 }
 
 // Some planes after an activation: in the window's scratch, unless there is none.

@@ -110,14 +110,14 @@ struct Scan {
 };
 
 // What to fetch while at the first element of a source and of a target. Both addresses move on by
-// `size` bytes for each element, which may be none.
+// `size` bytes for each element.
 struct Ahead {
   const char *source, *target;
   Index size;
 };
 
 // A 3x3 filter with a padding of one, on the same targets of some planes. A plane's filter is nine
-// floats, or for sums nine vectors.
+// floats, or for sums nine vectors. Its source and target may both be 16-bit.
 struct Stream {
   const float* source;
   float* target;
@@ -180,6 +180,11 @@ using TransferKernels = void (*[3])(const Transfer&);  // By Dtype.
 using SweepKernels = SweepKernel[kSpacings][kMaxStripTaps][kMaxStripLength];
 using ScanKernels = void (*[kMaxStripTaps][kMaxStripLength])(const Scan&, Prefetch&);
 
+struct StreamKernels {
+  void (*convolve[2])(const Stream&);  // By whether the pass is the backward.
+  void (*correlate)(const Stream&);
+};
+
 // A first index of [2] says whether the operands are bf16, or for a sweep its source. Such kernels
 // exist only with `has_bf16`.
 struct Kernels {
@@ -194,6 +199,8 @@ struct Kernels {
   SweepKernels convolve[2];     // target = source * filter
   SweepKernels correlate[2];    // filter += source * target
   ScanKernels convolve_planes, correlate_planes;
+  StreamKernels streams[3][2];  // By Dtype, and by the stride less one. Some builds have none.
+  void (*transform[kTransforms][3])(const Patches&);                // For 1x3, 3x1 and 3x3 taps.
   void (*multiply[2][kMaxPanelBlocks])(const Product&, Prefetch&);  // By blocks less one.
   void (*multiply_lanes)(const Lanewise&);
   void (*compose_3x3)(const float* W, const float* D, float* weight, Index channels);
@@ -209,10 +216,6 @@ struct Kernels {
   void (*add_lanes)(float* totals, float* sums, Index count);
   // Runs independent multiply-adds on registers, and returns how many.
   Index (*spin[2])(Index rounds);
-  // By the stride less one, and by whether the pass is the backward. Some builds have none.
-  void (*stream_convolve[2][2])(const Stream&);
-  void (*stream_correlate[2])(const Stream&);
-  void (*transform[kTransforms][3])(const Patches&);  // For 1x3, 3x1 and 3x3 taps.
 };
 
 }  // namespace fastdw::cpu

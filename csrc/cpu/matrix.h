@@ -6,7 +6,7 @@
 
 namespace fastdw::cpu {
 
-// Products add this many terms at a time, so that a panel stays in the first-level cache.
+// A panel of this many rows stays in the first-level cache, in a build that is not wide.
 constexpr Index kDepth = 256;
 
 // Whether each tile of a product fetches its own part of `out` early enough. A lookahead then only

@@ -71,13 +71,16 @@ Planar::Planar(const Kernels& kernels, const Geometry& g, const Fusion& fusion)
               (3 + taps_ / 2.0) * g.height.stride),
       forward_(plane_filter(kernels, g, false,
                             part_floats(kernels, g) / (g.height.stride * g.width.stride))),
-      backward_(plane_filter(kernels, g, true, part_floats(kernels, g))) {}
+      backward_(plane_filter(kernels, g, true, part_floats(kernels, g))),
+      raw_(forward_->streams() && fusion.input == Activation::kIdentity &&
+           fusion.output == Activation::kIdentity) {}
 
 void Planar::forward(const ForwardTensors& t) const {
   const Geometry& g = geometry_;
   advise_huge_pages(t.output, output_bytes(g));
   advise_huge_pages(t.preactivation, output_bytes(g));
   const bool far = outgrows_cache(input_bytes(g) + output_bytes(g));
+  const bool raw = raw_ && !t.preactivation;
   Buffer filter_buffer, bias_buffer;
   const float* filters = widened(kernels_, filter_dtype(g, fusion_), t.weights.filters,
                                  g.channels * taps_, filter_buffer);
@@ -92,9 +95,9 @@ void Planar::forward(const ForwardTensors& t) const {
   };
 
   parallel_take(g.batch * groups.parts * parts, threads, [&](Queue& items) {
-    PlaneWindow source = input_window(kernels_, g, t.input),
+    PlaneWindow source = input_window(kernels_, g, t.input, raw),
                 scratch = input_window(kernels_, g, t.input),
-                target = output_window(kernels_, g, t.output),
+                target = output_window(kernels_, g, t.output, raw),
                 kept = output_window(kernels_, g, t.preactivation);
     Lookahead lookahead;
     items.for_each([&](Index item, Index then) {
@@ -134,7 +137,10 @@ void Planar::backward(const BackwardTensors& t) const {
       t.input,
       widened(kernels_, filter_dtype(g, fusion_), t.weights.filters, g.channels * taps_,
               filter_buffer),
-      t.grad_input, t.grads.filters, t.grad_bias};
+      t.grad_input,
+      t.grads.filters,
+      t.grad_bias,
+      raw_ && !t.grad_bias && !t.kept};
   const Index parts = backward_->parts().size(), threads = threads_for(2 * cycles_);
   Split groups = channel_groups(kernels_, g, *backward_);
   // Each part is summed on its own first, so a slab can hold many.
@@ -147,7 +153,7 @@ void Planar::backward(const BackwardTensors& t) const {
   std::fill_n(partials, floats, 0.0f);
 
   parallel_take(slabs.parts * groups.parts, threads, [&](Queue& items) {
-    PlaneWindow source = output_window(kernels_, g, t.grad_output),
+    PlaneWindow source = output_window(kernels_, g, t.grad_output, tensors.raw),
                 kept = output_window(kernels_, g, t.kept),
                 passed = output_window(kernels_, g, t.kept);
     PlaneGradients gradients(kernels_, g, fusion_, *backward_, tensors, groups.longest());

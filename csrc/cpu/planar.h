@@ -1,8 +1,8 @@
-// Depthwise forward and backward on the planes of an NCHW tensor, for a stride and multiplier of 1.
+// Depthwise forward and backward on the planes of an NCHW tensor, for a multiplier of 1.
 //
-// Lanes run along the width, so nothing is transposed and no lane waits for a channel. A vector of
-// outputs takes a little over taps / 2 cycles, and a row takes a whole number of vectors. fp32 is
-// used where it lies; other dtypes pass through cache-sized runs of fp32.
+// Lanes run along the width, so nothing is transposed and no lane waits for a channel. fp32 is used
+// where it lies, and so are other dtypes under a bare streaming filter. Otherwise they pass through
+// cache-sized runs of fp32.
 #pragma once
 
 #include "cpu/fusion.h"
@@ -28,6 +28,7 @@ class Planar {
   const Index taps_;
   const double cycles_;  // A rough cost of the forward.
   const std::unique_ptr<const PlaneFilter> forward_, backward_;
+  const bool raw_;  // Whether the kernels can take 16-bit tensors as they are.
 };
 
 }  // namespace fastdw::cpu

@@ -1,9 +1,8 @@
 // The separable forward on the planes of an fp32 NCHW tensor, with nothing transposed.
 //
-// Lanes run along pixels in both steps. A few rows of every channel pass through the planar
-// depthwise kernel and stay in cache as the right matrix of a product, whose left matrix is the
-// pointwise weight and whose result is the output, each where it lies. That saves about six cycles
-// for each vector of the input and of the output, which shows while the layer is narrow.
+// Lanes run along pixels in both steps. A few rows of every channel, or a few small samples, pass
+// through a planar depthwise kernel and stay in cache as the right matrix of a product. Its left
+// matrix is the pointwise weight, where it lies, so that no weight is packed.
 #pragma once
 
 #include "cpu/fusion.h"

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/lookahead.h"
+#include "cpu/sizes.h"
 
 namespace fastdw::cpu {
 
@@ -15,12 +16,18 @@ constexpr Index kPartFloats = 8 << 10;
 // How far ahead streaming kernels fetch. From memory, half of this is a tenth slower.
 constexpr Index kAheadFloats = 2 << 10;
 
-// The floats of a few planes. `origin` is where element 0 of the first would lie.
+// A few planes. `origin` is where element 0 of the first would lie. Only the streaming kernels take
+// anything but floats.
 struct Planes {
   float* origin;
   Index step;
+  Dtype dtype = Dtype::kFloat32;
 
-  Planes from(Index plane) const { return {origin + plane * step, step}; }
+  Planes moved(Index elements) const {
+    char* const address = reinterpret_cast<char*>(origin) + elements * element_size(dtype);
+    return {reinterpret_cast<float*>(address), step, dtype};
+  }
+  Planes from(Index plane) const { return moved(plane * step); }
 };
 
 class PlaneFilter {

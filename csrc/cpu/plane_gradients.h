@@ -1,4 +1,4 @@
-// The depthwise backward on planes, once the gradient of the filters' result is at hand as floats.
+// The depthwise backward on planes, once the gradient of the filters' result is at hand.
 #pragma once
 
 #include "cpu/flat.h"
@@ -13,6 +13,7 @@ class PlaneGradients {
     const void* input;
     const float* filters;
     void *grad_input, *grad_filters, *grad_bias;
+    bool raw = false;  // As for a `PlaneWindow`. Requires no activation and no `grad_bias`.
   };
 
   // Each call takes at most `planes` planes. The kernels fetch `lead` planes ahead, or with none
@@ -44,9 +45,9 @@ class PlaneGradients {
   const Tensors t_;
   const Index lead_;
   const bool gated_ = t_.grad_input && activation_ != Activation::kIdentity;
-  PlaneWindow inputs_ = input_window(kernels_, g_, t_.input),
+  PlaneWindow inputs_ = input_window(kernels_, g_, t_.input, t_.raw),
               values_ = input_window(kernels_, g_, t_.input),
-              target_ = input_window(kernels_, g_, t_.grad_input);
+              target_ = input_window(kernels_, g_, t_.grad_input, t_.raw);
   Buffer buffer_;
   float* sums_;
 };

@@ -8,7 +8,7 @@ bool PlaneStream::covers(const Kernels& kernels, const Geometry& g) {
            a.out == ceil_div(a.size, a.stride);
   };
   return fits(g.height) && fits(g.width) && g.width.size < 1 << 30 && g.width.stride <= 2 &&
-         kernels.stream_correlate[g.width.stride - 1];
+         kernels.streams[0][g.width.stride - 1].correlate;
 }
 
 PlaneStream::PlaneStream(const Kernels& kernels, const Geometry& g, bool backward,
@@ -43,18 +43,22 @@ PlaneFilter::Part PlaneStream::part(Range target) const {
   return {target, source, 0, {}};
 }
 
+const StreamKernels& PlaneStream::for_dtype(Dtype dtype) const {
+  return kernels_.streams[static_cast<int>(dtype)][stride_ - 1];
+}
+
 void PlaneStream::convolve(const Part& part, Index planes, Planes source, Planes target,
                            const float* filter, const float* bias, Prefetch&, Ahead ahead) const {
-  kernels_.stream_convolve[stride_ - 1][backward_]({source.origin, target.origin, source.step,
-                                                    target.step, planes, const_cast<float*>(filter),
-                                                    bias, height_, width_, part.target, ahead});
+  for_dtype(source.dtype)
+      .convolve[backward_]({source.origin, target.origin, source.step, target.step, planes,
+                            const_cast<float*>(filter), bias, height_, width_, part.target, ahead});
 }
 
 void PlaneStream::correlate(const Part& part, Index planes, Planes source, Planes target,
                             float* sums, Prefetch&, Ahead ahead) const {
-  kernels_.stream_correlate[stride_ - 1]({source.origin, target.origin, source.step, target.step,
-                                          planes, sums, nullptr, height_, width_, part.target,
-                                          ahead});
+  for_dtype(source.dtype)
+      .correlate({source.origin, target.origin, source.step, target.step, planes, sums, nullptr,
+                  height_, width_, part.target, ahead});
 }
 
 }  // namespace fastdw::cpu

@@ -23,6 +23,8 @@ class PlaneStream : public PlaneFilter {
   static bool covers(const Kernels& kernels, const Geometry& geometry);
 
  private:
+  const StreamKernels& for_dtype(Dtype dtype) const;
+
   const Kernels& kernels_;
   const Index height_, width_, stride_;  // Of the input.
   const bool backward_;

@@ -36,7 +36,9 @@ constexpr Kernels table(std::integer_sequence<int, kIndex...>) {
   k.compose_3x3 = compose_3x3;
   k.decompose_3x3 = decompose_3x3;
   k.add_lanes = add_lanes;
-  add_streams(k);
+  add_streams<Dtype::kFloat32, float>(k);
+  add_streams<Dtype::kFloat16, Float16>(k);
+  add_streams<Dtype::kBfloat16, Bfloat16>(k);
   add_transforms(k);
   return k;
 }

@@ -37,7 +37,8 @@ FASTDW_INLINE Integers lanes_below(Index count) {
 FASTDW_INLINE Vector where(Integers mask, Vector values) { return mask ? values : Vector{}; }
 
 // Stores a vector at element `at`, but nothing from element `end` on.
-FASTDW_INLINE void store_before(float* plane, Index at, Index end, Vector values) {
+template <class T>
+FASTDW_INLINE void store_before(T* plane, Index at, Index end, Vector values) {
   if (__builtin_expect(at + kLanes <= end, 1)) return store(plane + at, values);
   if (at < end) store_first(plane + at, end - at, values);
 }
@@ -94,7 +95,7 @@ using Nine = Vector[3][3];
 
 // Calls body(source, target, ahead, nine, bias) on each plane. The nine are its taps, or sums for
 // them.
-template <bool kSums, class Body>
+template <class T, bool kSums, class Body>
 FASTDW_INLINE void for_planes(const Stream& s, Body body) {
   for (Index plane = 0; plane < s.planes; ++plane) {
     float* const filter = s.filter + plane * 9 * (kSums ? kLanes : 1);
@@ -102,7 +103,7 @@ FASTDW_INLINE void for_planes(const Stream& s, Body body) {
     FASTDW_UNROLL
     for (int tap = 0; tap < 9 && !kSums; ++tap) nine[tap / 3][tap % 3] = broadcast(filter[tap]);
     const Index source = plane * s.source_plane, target = plane * s.target_plane;
-    body(s.source + source, s.target + target, past(s.ahead, source, target), nine,
+    body(as<T>(s.source) + source, as<T>(s.target) + target, past(s.ahead, source, target), nine,
          broadcast(s.bias ? s.bias[plane] : 0.0f));
     FASTDW_UNROLL
     for (int tap = 0; tap < 9 && kSums; ++tap)
@@ -110,7 +111,7 @@ FASTDW_INLINE void for_planes(const Stream& s, Body body) {
   }
 }
 
-template <bool kReversed>
+template <class T, bool kReversed>
 void stream_convolve(const Stream& arguments) {
   const Stream s = arguments;
   const Index width = s.width, size = s.height * width, begin = s.targets.begin;
@@ -118,8 +119,8 @@ void stream_convolve(const Stream& arguments) {
   struct Sums {
     Vector of[3];
   };
-  for_planes<false>(s, [&](const float* source, float* target, Ahead ahead, Nine& taps,
-                           Vector bias) FASTDW_INLINE_LAMBDA {
+  for_planes<T, false>(s, [&](const T* source, T* target, Ahead ahead, Nine& taps,
+                              Vector bias) FASTDW_INLINE_LAMBDA {
     const auto sums_at = [&](Index at) FASTDW_INLINE_LAMBDA {
       Vector rows[3] = {{}, load(source + at), {}};
       if (__builtin_expect(at >= width, 1)) {
@@ -161,43 +162,44 @@ void stream_convolve(const Stream& arguments) {
 }
 
 // The source is the output gradient. The targets are whole rows of the input.
-inline void stream_correlate(const Stream& arguments) {
+template <class T>
+void stream_correlate(const Stream& arguments) {
   const Stream s = arguments;
   const Index width = s.width, size = s.height * width, end = s.targets.end;
   const Index inner_end = (end < size - width ? end : size - width) - kLanes;
   const Columns first(0, width);
-  for_planes<true>(s, [&](const float* source, float* target, Ahead ahead, Nine& sums,
-                          Vector) FASTDW_INLINE_LAMBDA {
-    Columns columns = first;
-    Fetcher<1, 1> fetcher = {past(ahead, s.targets.begin, s.targets.begin), kLanes, kLanes};
-    Vector before = {}, here = load(target + s.targets.begin);
-    for (Index at = s.targets.begin; at < end; at += kLanes, columns.advance()) {
-      fetcher.step();
-      const Vector after = load(target + (at + kLanes < end ? at + kLanes : at));
-      const Vector inputs[3] = {columns.left(before, here), here, columns.right(here, after)};
-      before = here, here = after;
-      // Lanes that do not count must be zero in both factors, either of which may hold a NaN.
-      const auto add = [&](int row, auto keep) FASTDW_INLINE_LAMBDA {
-        const Vector grad = held(keep(load(source + at + (1 - row) * width)));
-        FASTDW_UNROLL
-        for (int x = 0; x < 3; ++x)
-          sums[row][x] = multiply_add(grad, keep(inputs[x]), sums[row][x]);
-      };
-      const auto add_lanes = [&](int row, Integers mask) FASTDW_INLINE_LAMBDA {
-        add(row, [&](Vector values) FASTDW_INLINE_LAMBDA { return where(mask, values); });
-      };
-      if (__builtin_expect(at >= width && at <= inner_end, 1)) {
-        FASTDW_UNROLL
-        for (int row = 0; row < 3; ++row)
-          add(row, [](Vector values) FASTDW_INLINE_LAMBDA { return values; });
-      } else {
-        const Integers own = lanes_below(end - at);
-        if (at + width < size) add_lanes(0, lanes_below(inner_end + kLanes - at));
-        add_lanes(1, own);
-        if (at + kLanes > width) add_lanes(2, own & ~lanes_below(width - at));
-      }
-    }
-  });
+  for_planes<T, true>(
+      s, [&](const T* source, T* target, Ahead ahead, Nine& sums, Vector) FASTDW_INLINE_LAMBDA {
+        Columns columns = first;
+        Fetcher<1, 1> fetcher = {past(ahead, s.targets.begin, s.targets.begin), kLanes, kLanes};
+        Vector before = {}, here = load(target + s.targets.begin);
+        for (Index at = s.targets.begin; at < end; at += kLanes, columns.advance()) {
+          fetcher.step();
+          const Vector after = load(target + (at + kLanes < end ? at + kLanes : at));
+          const Vector inputs[3] = {columns.left(before, here), here, columns.right(here, after)};
+          before = here, here = after;
+          // Lanes that do not count must be zero in both factors, either of which may hold a NaN.
+          const auto add = [&](int row, auto keep) FASTDW_INLINE_LAMBDA {
+            const Vector grad = held(keep(load(source + at + (1 - row) * width)));
+            FASTDW_UNROLL
+            for (int x = 0; x < 3; ++x)
+              sums[row][x] = multiply_add(grad, keep(inputs[x]), sums[row][x]);
+          };
+          const auto add_lanes = [&](int row, Integers mask) FASTDW_INLINE_LAMBDA {
+            add(row, [&](Vector values) FASTDW_INLINE_LAMBDA { return where(mask, values); });
+          };
+          if (__builtin_expect(at >= width && at <= inner_end, 1)) {
+            FASTDW_UNROLL
+            for (int row = 0; row < 3; ++row)
+              add(row, [](Vector values) FASTDW_INLINE_LAMBDA { return values; });
+          } else {
+            const Integers own = lanes_below(end - at);
+            if (at + width < size) add_lanes(0, lanes_below(inner_end + kLanes - at));
+            add_lanes(1, own);
+            if (at + kLanes > width) add_lanes(2, own & ~lanes_below(width - at));
+          }
+        }
+      });
 }
 
 // At a stride of two, the targets are whole rows. Kernels go down one vector of outputs at a time.
@@ -224,32 +226,42 @@ FASTDW_INLINE void for_columns(Index width, Body body) {
   }
 }
 
+// A vector whose last lane is the element before `at`. A broadcast crosses no cache line.
+FASTDW_INLINE Vector ending_before(const float* at) { return broadcast(at[-1]); }
+
+template <class T>
+FASTDW_INLINE Vector ending_before(const T* at) {
+  return load(at - kLanes);
+}
+
 // The left, middle and right input of each output in a row.
 struct Inputs {
   Vector at[3];
 };
 
-FASTDW_INLINE Inputs inputs_of(const Column& column, const float* row) {
+template <class T>
+FASTDW_INLINE Inputs inputs_of(const Column& column, const T* row) {
   const Vector a = held(load(row)), b = held(load(row + column.second));
   const Vector odd = slice<1, 2>(a, b, EachLane());
-  return {{where(column.masks[0], slice<kLanes - 1>(broadcast(row[-1]), odd, EachLane())),
+  return {{where(column.masks[0], slice<kLanes - 1>(ending_before(row), odd, EachLane())),
            where(column.masks[1], slice<0, 2>(a, b, EachLane())), where(column.masks[2], odd)}};
 }
 
-inline void stream_convolve_down(const Stream& arguments) {
+template <class T>
+void stream_convolve_down(const Stream& arguments) {
   const Stream s = arguments;
   const Index width = s.width, outputs = (width + 1) / 2, first = s.targets.begin / outputs * 2;
   const Index each = mean_column(outputs);
-  for_planes<false>(s, [&](const float* source, float* target, Ahead ahead, Nine& taps,
-                           Vector bias) FASTDW_INLINE_LAMBDA {
-    Fetcher<4, 1> fetcher = {past(ahead, first * width, s.targets.begin), 4 * each, each};
+  for_planes<T, false>(s, [&](const T* source, T* target, Ahead ahead, Nine& taps,
+                              Vector bias) FASTDW_INLINE_LAMBDA {
+    Fetcher<sizeof(T), 1> fetcher = {past(ahead, first * width, s.targets.begin), 4 * each, each};
     for_columns(width, [&](const Column& column) FASTDW_INLINE_LAMBDA {
       const auto add = [&](int y, const Inputs& inputs, Vector sum) FASTDW_INLINE_LAMBDA {
         FASTDW_UNROLL
         for (int x = 0; x < 3; ++x) sum = multiply_add(inputs.at[x], taps[y][x], sum);
         return sum;
       };
-      const float* row = source + first * width + 2 * column.x;
+      const T* row = source + first * width + 2 * column.x;
       Vector above = first > 0 ? add(0, inputs_of(column, row - width), bias) : bias;
       for (Index at = s.targets.begin + column.x, y = first + 1; at < s.targets.end;
            at += outputs, y += 2, row += 2 * width) {
@@ -267,89 +279,86 @@ inline void stream_convolve_down(const Stream& arguments) {
 
 // In the backward, each output row has an even input row and an odd one, which it shares with the
 // next. The targets begin at an even row.
-inline void stream_convolve_up(const Stream& arguments) {
+template <class T>
+void stream_convolve_up(const Stream& arguments) {
   const Stream s = arguments;
   const Index width = s.width, outputs = (width + 1) / 2, end = s.targets.end;
   const Index first = s.targets.begin / width / 2 * outputs, last = (s.height - 1) * width;
   const Index each = mean_column(outputs);
-  for_planes<false>(s, [&](const float* source, float* target, Ahead ahead, Nine& taps,
-                           Vector) FASTDW_INLINE_LAMBDA {
-    Fetcher<1, 4> fetcher = {past(ahead, first, s.targets.begin), each, 4 * each};
-    for_columns(width, [&](const Column& column) FASTDW_INLINE_LAMBDA {
-      const Integers has_next = lanes_below(outputs - 1 - column.x);
-      struct Pair {
-        Vector even, odd;
-      };
-      const Pair zeros = {Vector{}, Vector{}};
-      const auto read = [&](const float* grad) FASTDW_INLINE_LAMBDA {
-        return Pair{held(load(grad)), where(has_next, load(grad + 1))};
-      };
-      const auto add = [&](int y, Pair grad, Pair sums) FASTDW_INLINE_LAMBDA {
-        return Pair{
-            multiply_add(grad.even, taps[y][1], sums.even),
-            multiply_add(grad.odd, taps[y][0], multiply_add(grad.even, taps[y][2], sums.odd))};
-      };
-      const auto write = [&](Index at, Pair sums) FASTDW_INLINE_LAMBDA {
-        store_before(target, at, end, interleave<0>(sums.even, sums.odd, EachLane()));
-        if (column.second)
-          store_before(target, at + kLanes, end,
-                       interleave<kLanes / 2>(sums.even, sums.odd, EachLane()));
-      };
-      const float* row = source + first + column.x;
-      Pair grad = read(row);
-      for (Index at = s.targets.begin + 2 * column.x; at < end; at += 2 * width) {
-        fetcher.step();
-        write(at, add(1, grad, zeros));
-        Pair sums = add(2, grad, zeros);
-        if (__builtin_expect(at + width < last, 1))
-          sums = add(0, grad = read(row += outputs), sums);
-        write(at + width, sums);
-      }
-    });
-  });
+  for_planes<T, false>(
+      s, [&](const T* source, T* target, Ahead ahead, Nine& taps, Vector) FASTDW_INLINE_LAMBDA {
+        Fetcher<1, sizeof(T)> fetcher = {past(ahead, first, s.targets.begin), each, 4 * each};
+        for_columns(width, [&](const Column& column) FASTDW_INLINE_LAMBDA {
+          const Integers has_next = lanes_below(outputs - 1 - column.x);
+          struct Pair {
+            Vector even, odd;
+          };
+          const Pair zeros = {Vector{}, Vector{}};
+          const auto read = [&](const T* grad) FASTDW_INLINE_LAMBDA {
+            return Pair{held(load(grad)), where(has_next, load(grad + 1))};
+          };
+          const auto add = [&](int y, Pair grad, Pair sums) FASTDW_INLINE_LAMBDA {
+            return Pair{
+                multiply_add(grad.even, taps[y][1], sums.even),
+                multiply_add(grad.odd, taps[y][0], multiply_add(grad.even, taps[y][2], sums.odd))};
+          };
+          const auto write = [&](Index at, Pair sums) FASTDW_INLINE_LAMBDA {
+            store_before(target, at, end, interleave<0>(sums.even, sums.odd, EachLane()));
+            if (column.second)
+              store_before(target, at + kLanes, end,
+                           interleave<kLanes / 2>(sums.even, sums.odd, EachLane()));
+          };
+          const T* row = source + first + column.x;
+          Pair grad = read(row);
+          for (Index at = s.targets.begin + 2 * column.x; at < end; at += 2 * width) {
+            fetcher.step();
+            write(at, add(1, grad, zeros));
+            Pair sums = add(2, grad, zeros);
+            if (__builtin_expect(at + width < last, 1))
+              sums = add(0, grad = read(row += outputs), sums);
+            write(at + width, sums);
+          }
+        });
+      });
 }
 
-inline void stream_correlate_up(const Stream& arguments) {
+template <class T>
+void stream_correlate_up(const Stream& arguments) {
   const Stream s = arguments;
   const Index width = s.width, outputs = (width + 1) / 2, end = s.targets.end;
   const Index first = s.targets.begin / width / 2 * outputs, last = (s.height - 1) * width;
   const Index each = mean_column(outputs);
-  for_planes<true>(s, [&](const float* source, float* target, Ahead ahead, Nine& sums,
-                          Vector) FASTDW_INLINE_LAMBDA {
-    Fetcher<1, 4> fetcher = {past(ahead, first, s.targets.begin), each, 4 * each};
-    for_columns(width, [&](const Column& column) FASTDW_INLINE_LAMBDA {
-      const auto add = [&](int y, const Inputs& inputs, Vector grad) FASTDW_INLINE_LAMBDA {
-        FASTDW_UNROLL
-        for (int x = 0; x < 3; ++x) sums[y][x] = multiply_add(inputs.at[x], grad, sums[y][x]);
-      };
-      const float* row = source + first + column.x;
-      Vector grad = where(column.masks[1], load(row));
-      for (Index at = s.targets.begin + 2 * column.x; at < end; at += 2 * width) {
-        fetcher.step();
-        add(1, inputs_of(column, target + at), grad);
-        if (__builtin_expect(at + width >= end, 0)) break;
-        const Inputs below = inputs_of(column, target + at + width);
-        add(2, below, grad);
-        if (__builtin_expect(at + width < last, 1))
-          add(0, below, grad = where(column.masks[1], load(row += outputs)));
-      }
-    });
-  });
+  for_planes<T, true>(
+      s, [&](const T* source, T* target, Ahead ahead, Nine& sums, Vector) FASTDW_INLINE_LAMBDA {
+        Fetcher<1, sizeof(T)> fetcher = {past(ahead, first, s.targets.begin), each, 4 * each};
+        for_columns(width, [&](const Column& column) FASTDW_INLINE_LAMBDA {
+          const auto add = [&](int y, const Inputs& inputs, Vector grad) FASTDW_INLINE_LAMBDA {
+            FASTDW_UNROLL
+            for (int x = 0; x < 3; ++x) sums[y][x] = multiply_add(inputs.at[x], grad, sums[y][x]);
+          };
+          const T* row = source + first + column.x;
+          Vector grad = where(column.masks[1], load(row));
+          for (Index at = s.targets.begin + 2 * column.x; at < end; at += 2 * width) {
+            fetcher.step();
+            add(1, inputs_of(column, target + at), grad);
+            if (__builtin_expect(at + width >= end, 0)) break;
+            const Inputs below = inputs_of(column, target + at + width);
+            add(2, below, grad);
+            if (__builtin_expect(at + width < last, 1))
+              add(0, below, grad = where(column.masks[1], load(row += outputs)));
+          }
+        });
+      });
 }
 
 // With fewer lanes, strips or blocks are faster.
-template <int kWidth = kLanes>
+template <Dtype kDtype, class T>
 constexpr void add_streams(Kernels& k) {
-  if constexpr (kWidth >= 16) {
-    k.stream_convolve[0][0] = stream_convolve<false>;
-    k.stream_convolve[0][1] = stream_convolve<true>;
-    k.stream_correlate[0] = stream_correlate;
-  }
-  if constexpr (kWidth >= 8) {
-    k.stream_convolve[1][0] = stream_convolve_down;
-    k.stream_convolve[1][1] = stream_convolve_up;
-    k.stream_correlate[1] = stream_correlate_up;
-  }
+  auto& streams = k.streams[static_cast<int>(kDtype)];
+  if constexpr (kLanes >= 16)
+    streams[0] = {{stream_convolve<T, false>, stream_convolve<T, true>}, stream_correlate<T>};
+  if constexpr (kLanes >= 8)
+    streams[1] = {{stream_convolve_down<T>, stream_convolve_up<T>}, stream_correlate_up<T>};
 }
 
 }  // namespace fastdw::cpu::FASTDW_ISA
