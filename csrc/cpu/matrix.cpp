@@ -68,13 +68,13 @@ void multiply(const Kernels& kernels, const Product& product, const View& right,
 }
 
 Weights::Weights(const Kernels& kernels, const Image& image, Index copies, Index columns,
-                 bool reused, bool pairs_rows)
+                 Index width, bool reused, bool pairs_rows)
     : kernels_(kernels),
       image_(image),
       pairs_rows_(pairs_rows),
       copies_(copies),
       rows_(image.width >> pairs_rows),
-      width_(panel_width(kernels, columns)) {
+      width_(width) {
   if (!reused) return;
   const Index size = copies * rows_ * round_up(columns, width_);
   panels_ = buffer_.reserve(size);

@@ -24,10 +24,10 @@ void multiply(const Kernels& kernels, const Product& product, const View& right,
 // A tensor as a right matrix: an image of one row, with a matrix row for each pixel.
 class Weights {
  public:
-  // Weights that are `reused` are packed into panels here. Others are staged a panel at a time.
-  // With `pairs_rows`, each row of the matrix is two pixels of one bf16 copy.
-  Weights(const Kernels& kernels, const Image& image, Index copies, Index columns, bool reused,
-          bool pairs_rows = false);
+  // Weights that are `reused` are packed into panels of this `width` here. Others are staged a
+  // panel at a time. With `pairs_rows`, each row of the matrix is two pixels of one bf16 copy.
+  Weights(const Kernels& kernels, const Image& image, Index copies, Index columns, Index width,
+          bool reused, bool pairs_rows = false);
 
   // Multiplies by a box, whose channels begin at a multiple of the panel width.
   void multiply(const Product& product, const Box& box, Lookahead& lookahead) const;

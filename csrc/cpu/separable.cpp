@@ -117,7 +117,8 @@ void Separable::forward(const ForwardTensors& t) const {
   std::swap(transposed.pixel, transposed.channel);
   transposed.width = g.channels >> paired_;
   transposed.block = transposed.channel * lanes;
-  const Weights weights(kernels_, transposed, g.multiplier, g.pointwise, tiles.tiles() > 1);
+  const Weights weights(kernels_, transposed, g.multiplier, g.pointwise, tiles.groups.unit,
+                        tiles.tiles() > 1);
 
   // The product can stop inside a block, but the steps after it cannot.
   const bool ends = !t.residual && !t.moments && fusion_.output == Activation::kIdentity;

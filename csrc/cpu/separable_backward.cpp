@@ -268,13 +268,16 @@ void Separable::backward(const BackwardTensors& t) const {
   const Split slabs = plan_product_slabs(tiles.tiles(), tiles.groups.parts,
                                          ceil_div(tiles.tile_pixels(), inputs_per_output()),
                                          std::min(g.channels * g.multiplier, g.pointwise));
+  Index width = panel_width(kernels_, g.channels);
+  if (slabs.parts * tiles.groups.units() < threads)  // Narrower panels are a little slower.
+    tiles.groups.unit = width = std::min(width, 2 * kernels_.lanes);
   spread(tiles.groups, slabs.parts, threads, slabs.parts * g.channels < 16 * threads ? 16 : 32);
 
   // A lone slab needs no partial sums of the weight: each group goes straight to the gradient.
   const bool lone = slabs.parts == 1 && g.multiplier == 1;
   const Sums sums(*this, slabs.parts, lone ? nullptr : t.grads.pointwise);
   const Weights weights(kernels_, weight_image(t.weights.pointwise), g.multiplier, g.channels,
-                        Backward::passes(t) && tiles.tiles() > 1, paired_);
+                        width, Backward::passes(t) && tiles.tiles() > 1, paired_);
   Buffer filter_buffer, partial_buffer;
   float* const filters = layout.pack(t.weights.filters, t.weights.middle_bias, filter_buffer);
   float* const partials = partial_buffer.reserve(slabs.parts * layout.size());
