@@ -28,6 +28,7 @@ CUTS = {
     "spans of rows": ((1, 40, 9, 700), 5, 1, 2),
     "one column": ((2, 3, 9001, 1), (3, 1), 1, (1, 0)),
     "rows narrower than a vector": ((5, 2, 29, 3), 3, 1, 1),
+    "fewer channels than lanes": ((3, 3, 90, 200), (3, 5), 1, 2),
     "groups and a tail": ((3, 515, 9, 9), 3, 1, 1),
     "pixels a page apart": ((2, 1024, 6, 7), 3, 1, 1),
     "spans of upright bands": ((1, 264, 19, 140), 3, 1, 1),

@@ -22,7 +22,7 @@ constexpr Index kBandFloats = 8 << 10;
 constexpr Index kLeastBandColumns = 12;
 
 // The processor's own prefetcher follows this many runs of this many floats.
-constexpr Index kMostStreams = 15, kMostWideStreams = 20;
+constexpr Index kMostStreams = 15, kMostWideStreams = 20, kMostBusyStreams = 8;
 constexpr Index kStreamFloats = 768;
 
 bool can_work_in_place(const Kernels& kernels, const Geometry& g, const Fusion& fusion) {
@@ -49,6 +49,25 @@ bool suits_upright(const Kernels& kernels, const Geometry& g, const Fusion& fusi
       g.channels % (is_wide(kernels) ? 512 : 256) != 0 && g.width.size * g.channels % 1024 != 0;
   return taps(g) <= 9 ||
          (spreads && (is_wide(kernels) ? taps(g) <= 49 : backward && taps(g) <= 25));
+}
+
+// An fp32 3x3 forward has too little arithmetic to wait for many long runs from memory. With fewer,
+// it is about 1.2x faster, and up to 1.9x at a stride of two.
+Index most_streams(const Kernels& kernels, const Geometry& g, bool backward) {
+  if (!is_wide(kernels)) return kMostStreams;
+  const bool is_light =
+      !backward && g.dtype == Dtype::kFloat32 && taps(g) <= 9 && g.height.taps <= 3;
+  const bool is_far = outgrows_cache((input_bytes(g) + output_bytes(g)) / 2);
+  const bool is_long = g.channels * g.height.stride * g.width.stride >= 256;
+  return is_light && is_far && is_long ? kMostBusyStreams : kMostWideStreams;
+}
+
+// Fewer channels than lanes can be read in place too, with the next pixels in the spare lanes. That
+// holds for all but the last row of the batch.
+bool reads_past_pixels(const Kernels& kernels, const Geometry& g, const Fusion& fusion) {
+  return g.dtype == Dtype::kFloat32 && g.channels_last && g.multiplier == 1 &&
+         !fusion.maps_input() && g.channels < kernels.lanes &&
+         g.width.size * g.channels >= kernels.lanes;
 }
 
 // Pixels a page apart all share one set of the cache, so the source of a strip is copied.
@@ -168,9 +187,9 @@ Tiling Depthwise::tiling(const Stencil& stencil, bool far, bool activated) const
     const bool whole = limit == kMaxStripLength && tiles.rows.size <= stencil.strip_span();
     const Index step = stencil.strip_step();
     const Index best = !is_wide(kernels_) ? kShortStrip : g.height.taps > 3 ? kMaxStripLength : 10;
-    const Index followed = stencil.height.targets_within(
-        (is_wide(kernels_) ? kMostWideStreams : kMostStreams) * g.height.dilation);
-    if (!whole)
+    const Index streams = most_streams(kernels_, g, stencil.height.backward);
+    const Index followed = stencil.height.targets_within(streams * g.height.dilation);
+    if (!whole || streams == kMostBusyStreams)
       tiles.rows.limit_to(std::min({std::min(limit, best) * step, stencil.strip_span(), followed}));
     const Index room = std::max(kBandFloats / channels,
                                 kLeastBandColumns * (is_wide(kernels_) && !activated ? 2 : 1));
@@ -230,16 +249,22 @@ void Depthwise::forward(const ForwardTensors& t) const {
     const Index item = place.tile * groups + place.group;
     return tiles.box(item / run / groups * run + item % run, item / run % groups);
   };
+  const bool overreads = reads_past_pixels(kernels_, g, fusion_);
+  Image input = as_source_of(forward_, input_image(t.input), fusion_.maps_input());
+  input.in_place |= overreads;
 
   parallel_take(slabs.parts * groups, threads, [&](Queue& items) {
-    Window source(kernels_, as_source_of(forward_, input_image(t.input), fusion_.maps_input())),
+    Window source(kernels_, input), last(kernels_, input_image(t.input)),
         target(kernels_, as_seen_by(forward_, output_image(t.output), forward_.writes_once())),
         kept(kernels_, as_seen_by(forward_, output_image(t.preactivation), forward_.writes_once()));
     Sweeps sweeps;
     for_slab_tiles(slabs, groups, items, [&](SlabTile now, const SlabTile* then) {
       bool look_ahead = far && then;
       filters_.for_chunks(box_of(now), g.channels, [&](Box box) {
-        const View window = before.read(source, forward_.window(box));
+        const Box read = forward_.window(box);
+        const bool is_last =
+            overreads && read.sample + 1 == g.batch && read.rows.end == g.height.size;
+        const View window = before.read(is_last ? last : source, read);
         for (; box.copy < g.multiplier; ++box.copy) {
           const View& result = target.open(box);
           const View& sums = t.preactivation ? kept.open(box) : result;
