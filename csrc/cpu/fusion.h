@@ -48,6 +48,9 @@ struct BackwardTensors {
   const void* table;
   void* sums;
   const void* pull;  // Of the BatchNorm after the output, which is then what is `kept`.
+
+  // Whether any gradient lies behind the pointwise step.
+  bool passes() const { return grad_input || grads.filters || grads.middle_bias; }
 };
 
 }  // namespace fastdw::cpu

@@ -139,7 +139,7 @@ class PlanarSeparableBackward::Worker {
                 planes = input_planes(tile, channels);
     const Index lanes = kernels_.lanes, count = length(channels);
     const int activation = static_cast<int>(s_.fusion_.middle);
-    const bool passes = t_.grad_input || t_.grads.filters || t_.grads.middle_bias;
+    const bool passes = t_.passes();
     const bool gated = passes && activation;
     // A band's row has room for what is kept, and a vector's slack at each end.
     const Index front = round_up(halo_, lanes) + lanes;

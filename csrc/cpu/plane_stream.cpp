@@ -14,8 +14,6 @@ bool PlaneStream::covers(const Kernels& kernels, const Geometry& g) {
 PlaneStream::PlaneStream(const Kernels& kernels, const Geometry& g, bool backward,
                          Index part_floats)
     : kernels_(kernels),
-      height_(g.height.size),
-      width_(g.width.size),
       stride_(g.width.stride),
       backward_(backward),
       down_{g.height, backward},
@@ -51,14 +49,15 @@ void PlaneStream::convolve(const Part& part, Index planes, Planes source, Planes
                            const float* filter, const float* bias, Prefetch&, Ahead ahead) const {
   for_dtype(source.dtype)
       .convolve[backward_]({source.origin, target.origin, source.step, target.step, planes,
-                            const_cast<float*>(filter), bias, height_, width_, part.target, ahead});
+                            const_cast<float*>(filter), bias, down_.axis.size, across_.axis.size,
+                            part.target, ahead});
 }
 
 void PlaneStream::correlate(const Part& part, Index planes, Planes source, Planes target,
                             float* sums, Prefetch&, Ahead ahead) const {
   for_dtype(source.dtype)
       .correlate({source.origin, target.origin, source.step, target.step, planes, sums, nullptr,
-                  height_, width_, part.target, ahead});
+                  down_.axis.size, across_.axis.size, part.target, ahead});
 }
 
 }  // namespace fastdw::cpu

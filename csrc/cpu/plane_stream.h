@@ -26,7 +26,7 @@ class PlaneStream : public PlaneFilter {
   const StreamKernels& for_dtype(Dtype dtype) const;
 
   const Kernels& kernels_;
-  const Index height_, width_, stride_;  // Of the input.
+  const Index stride_;
   const bool backward_;
   const Reach down_, across_;
 };

@@ -2,7 +2,7 @@
 
 #include "cpu/matrix.h"
 #include "cpu/pairs.h"
-#include "cpu/threads.h"
+#include "cpu/sums.h"
 
 namespace fastdw::cpu {
 namespace {

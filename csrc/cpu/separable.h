@@ -29,8 +29,6 @@ class Separable {
   class Sums;
   class Backward;
 
-  // Each tile reads the whole pointwise weight, and this many pixels pay for that.
-  static constexpr Index kWeightPixels = 192;
   // Small samples go together, up to this many pixels: 5 to 10% faster than singly at 7x7 and
   // 10x10.
   static constexpr Index kStackedPixels = 416;

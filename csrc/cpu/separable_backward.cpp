@@ -126,7 +126,7 @@ class Separable::Backward {
   void run(const Box& tile, const Box* next, SlabTile now, bool last, float* depthwise_sums) {
     const Stencil& stencil = s_.depthwise_.backward_stencil();
     const Box window = stencil.window(tile), share = stencil.share(tile);
-    if (passes(t_)) {
+    if (t_.passes()) {
       Box above = window, beside = share;
       above.rows.end = share.rows.begin;
       beside.columns = {window.columns.begin, share.columns.begin};
@@ -137,14 +137,9 @@ class Separable::Backward {
     const Box next_share = next ? stencil.share(*next) : Box{};
     pointwise(share, &now, &tile, pixels(next_share) ? &next_share : nullptr);
     if (last) lone_sums_.write();
-    if (!passes(t_)) return;
+    if (!t_.passes()) return;
     gradients_.add(tile, std::max<Index>(s_.depthwise_.chunk_channels(pixels(tile)), 64),
                    depthwise_sums, now, [&](const Box& part) { return middle_.view(part); });
-  }
-
-  // Whether any gradient lies behind the pointwise step.
-  static bool passes(const BackwardTensors& t) {
-    return t.grad_input || t.grads.filters || t.grads.middle_bias;
   }
 
  private:
@@ -181,14 +176,14 @@ class Separable::Backward {
     const View grad = t_.kept ? after_.read_passed_back(
                                     grads_, outputs, kept_.read(outputs, matrix_view), matrix_view)
                               : grads_.read(outputs, matrix_view);
-    const Factor by_outputs = passes(t_) ? across_.across(grad, outputs) : Factor{};
+    const Factor by_outputs = t_.passes() ? across_.across(grad, outputs) : Factor{};
     if (now && t_.grad_residual && now->group == 0)
       unstage(kernels_, s_.output_image(t_.grad_residual, false), outputs, grad);
     if (now && t_.grad_bias && now->group == 0)
       add_pixels(kernels_, outputs, grad, sums_.bias(now->slab), kernels_.lanes);
     const Activation activation = s_.fusion_.middle;
     const bool sums = now && t_.grads.pointwise;
-    const bool gated = passes(t_) && activation != Activation::kIdentity;
+    const bool gated = t_.passes() && activation != Activation::kIdentity;
     for (; box.copy < g_.multiplier; ++box.copy, next = tile = nullptr) {
       const View before = sums || gated ? worker_.convolve(box, next) : View{};
       if (sums) {
@@ -201,7 +196,7 @@ class Separable::Backward {
                   g_.pointwise, depth, !now->first, s_.paired_},
                  middle_down_.down(middle, box).view, box, worker_.lookahead());
       }
-      if (!passes(t_)) continue;
+      if (!t_.passes()) continue;
       if (tile) gradients_.expect(*tile, false, worker_.lookahead());
       if (next) grads_.expect(outputs_of(*next), worker_.lookahead());
       if (next && t_.kept) kept_.expect(outputs_of(*next), worker_.lookahead());
@@ -268,16 +263,15 @@ void Separable::backward(const BackwardTensors& t) const {
   const Split slabs = plan_product_slabs(tiles.tiles(), tiles.groups.parts,
                                          ceil_div(tiles.tile_pixels(), inputs_per_output()),
                                          std::min(g.channels * g.multiplier, g.pointwise));
-  Index width = panel_width(kernels_, g.channels);
   if (slabs.parts * tiles.groups.units() < threads)  // Narrower panels are a little slower.
-    tiles.groups.unit = width = std::min(width, 2 * kernels_.lanes);
+    tiles.groups.unit = std::min(tiles.groups.unit, 2 * kernels_.lanes);
   spread(tiles.groups, slabs.parts, threads, slabs.parts * g.channels < 16 * threads ? 16 : 32);
 
   // A lone slab needs no partial sums of the weight: each group goes straight to the gradient.
   const bool lone = slabs.parts == 1 && g.multiplier == 1;
   const Sums sums(*this, slabs.parts, lone ? nullptr : t.grads.pointwise);
   const Weights weights(kernels_, weight_image(t.weights.pointwise), g.multiplier, g.channels,
-                        width, Backward::passes(t) && tiles.tiles() > 1, paired_);
+                        tiles.groups.unit, t.passes() && tiles.tiles() > 1, paired_);
   Buffer filter_buffer, partial_buffer;
   float* const filters = layout.pack(t.weights.filters, t.weights.middle_bias, filter_buffer);
   float* const partials = partial_buffer.reserve(slabs.parts * layout.size());

@@ -12,6 +12,9 @@ constexpr Index kMostThreads = 64;
 // One running fp32 sum over about this many pixels is still accurate.
 constexpr Index kMostSlabPixels = 4096;
 
+// Each tile reads the whole pointwise weight, and this many pixels pay for that.
+constexpr Index kWeightPixels = 192;
+
 // A *slab* is a run of tiles that share partial sums. Slabs of at most `most` tiles keep fp32 sums
 // accurate. Where `least` tiles still pay for their partial sums, there are enough for 64 threads.
 inline Split plan_slabs(Index tiles, Index groups, Index least, Index most) {
@@ -24,7 +27,7 @@ inline Split plan_slabs(Index tiles, Index groups, Index least, Index most) {
 // For the gradient of a pointwise weight, whose shorter side is `narrower`. A slab has enough
 // pixels that its partial sums are smaller than its share of the tensors.
 inline Split plan_product_slabs(Index tiles, Index groups, Index tile_pixels, Index narrower) {
-  const Index pixels = std::max({Index{192}, 2 * narrower, std::min<Index>(8 * narrower, 1024)});
+  const Index pixels = std::max({kWeightPixels, 2 * narrower, std::min<Index>(8 * narrower, 1024)});
   const Index least = ceil_div(pixels, tile_pixels);
   return plan_slabs(tiles, groups, least, std::max(least, kMostSlabPixels / tile_pixels));
 }
