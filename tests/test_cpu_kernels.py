@@ -162,8 +162,9 @@ def test_every_small_plane_under_a_3x3_filter(dtype, stride):
     for height in (1, 2, 3, 4, 19):
         for width in (*range(1, 19), 31, 32, 33, 34, 47, 48, 49, 64, 65):
             problem = make_problem((2, 2, height, width), 3, stride, 1, dtype=DTYPES[dtype])
-            sample = random_sample(problem, bias=width % 3 == 0)
-            results = (*run(problem, sample), None)[:4]
+            assert_matches_oracle(problem)
+            sample = random_sample(problem, bias=False)  # 16-bit planes are then read in place.
+            results = (*run(problem, sample), None)
             assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1
 
 
@@ -279,11 +280,11 @@ def test_random_problems_stay_inside_their_tensors(at_end):
         results = [fenced(torch.full_like(tensor, torch.nan), at_end) for tensor in given]
         plan._forward(*given[1:], results[0])
         plan._backward(*given[:-1], *results[1:])
-        if problem.batch % 2:  # Without the bias's gradient, 16-bit planes are read in place.
-            plan._backward(
-                *given[:-1], *(result.fill_(torch.nan) for result in results[1:-1]), None
-            )
         assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1, problem
+        if problem.batch % 2:  # Without the bias's gradient, 16-bit planes are read in place.
+            grads = [result.fill_(torch.nan) for result in results[1:-1]]
+            plan._backward(*given[:-1], *grads, None)
+            assert max(oracle.error_ratios(problem, results, *sample).values()) <= 1, problem
 
 
 def test_random_options_stay_inside_their_tensors():
